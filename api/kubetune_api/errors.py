@@ -1,0 +1,55 @@
+"""The ways in which a run can end early, each with its exit status."""
+
+from enum import IntEnum
+from typing import ClassVar
+
+
+class ExitCode(IntEnum):
+    DONE = 0
+    ERROR = 1
+    BAD_INPUT = 2
+    DIVERGED = 3
+    INTERRUPTED = 75
+
+    @property
+    def retryable(self) -> bool:
+        return self in (ExitCode.ERROR, ExitCode.INTERRUPTED)
+
+
+class KubetuneError(Exception):
+    """A failure whose message says it all, and so is shown with no traceback."""
+
+    exit_code: ClassVar[ExitCode] = ExitCode.ERROR
+    reason: ClassVar[str] = "Error"
+
+
+class InputError(KubetuneError):
+    """The manifest, the model or the data is wrong. Running again cannot help."""
+
+    exit_code = ExitCode.BAD_INPUT
+    reason = "InvalidInput"
+
+
+class DivergedError(KubetuneError):
+    """The loss or the gradient stopped being finite."""
+
+    exit_code = ExitCode.DIVERGED
+    reason = "Diverged"
+
+
+class UnreachableError(KubetuneError):
+    """The Hub did not answer. It may do so later."""
+
+    reason = "Unreachable"
+
+
+class PeerLostError(KubetuneError):
+    """Another process of the run went away. The cause is with that process."""
+
+    reason = "PeerLost"
+
+
+class FencedError(KubetuneError):
+    """A newer attempt has taken over the run directory."""
+
+    reason = "Fenced"

@@ -1,0 +1,129 @@
+"""Reads a manifest as kubectl does, so that one file means the same on a laptop and in a cluster."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from kubetune_api.errors import InputError
+from kubetune_api.job import API_VERSION, BASE_DIR_ANNOTATION, KIND, FineTuneJob
+from kubetune_api.spec import Spec
+
+MAX_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A job, and the folder from which its relative paths start."""
+
+    name: str
+    spec: Spec
+    base_dir: Path
+
+    def locate(self, path: str) -> Path:
+        return self.base_dir / Path(path).expanduser()
+
+    def to_yaml(self) -> str:
+        """The manifest with every default resolved. Wherever it is saved, it defines the same run."""
+        spec = self.spec.resolved()
+        # A literal value may be a secret, and run files are shared.
+        spec["cluster"]["env"] = [entry for entry in spec["cluster"]["env"] if "value" not in entry]
+        metadata = {"name": self.name, "annotations": {BASE_DIR_ANNOTATION: str(self.base_dir)}}
+        job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
+        return yaml.dump(job, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def load_manifest(path: Path, overrides: Iterable[str] = ()) -> Manifest:
+    """Read the one FineTuneJob in a file. An override is `field=value`, such as `training.maxSteps=5`."""
+    document = _read(path)
+    for override in overrides:
+        _override(document, override)
+    try:
+        job = parse_job(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    base_dir = path.absolute().parent / (job.metadata.annotations or {}).get(BASE_DIR_ANNOTATION, "")
+    return Manifest(job.metadata.name, job.spec, base_dir.resolve())
+
+
+def parse_job(document: Any) -> FineTuneJob:
+    """Validate a job. The error names each wrong field, and quotes no value: it could be a secret."""
+    try:
+        return FineTuneJob.model_validate(document)
+    except ValidationError as error:
+        raise InputError("\n".join(_describe(problem) for problem in error.errors())) from None
+
+
+def _describe(problem: Any) -> str:
+    parts = [*problem["loc"], problem["ctx"]["field"]] if problem["type"] == "field" else problem["loc"]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
+    return f"{field}: {'Input should be a mapping' if problem['type'] == 'model_type' else problem['msg']}"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path}: a manifest may have at most {MAX_BYTES:,} bytes")
+        documents = [document for document in yaml.load_all(content, _Loader) if isinstance(document, dict)]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not YAML: {error}") from None
+    jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
+    if len(jobs) != 1:
+        raise InputError(f"{path}: expected one {KIND}, found {len(jobs)}")
+    return jobs[0]
+
+
+def _override(document: dict[str, Any], override: str) -> None:
+    field, equals, value = override.partition("=")
+    if not field or not equals:
+        raise InputError(f"--set {field}: expected field=value, such as training.maxSteps=5")
+    *parents, last = ["spec", *re.findall(r"[^.\[\]]+", field.removeprefix("spec."))]
+    node: Any = document
+    try:
+        for part in parents:
+            if isinstance(node, dict) and node.get(part) is None:
+                node[part] = {}
+            node = node[int(part) if isinstance(node, list) else part]
+        node[int(last) if isinstance(node, list) else last] = yaml.load(value, _Loader)
+    except (IndexError, TypeError, ValueError):
+        raise InputError(f"--set {field}: the manifest has no such place") from None
+    except yaml.YAMLError:
+        raise InputError(f"--set {field}: the value is not YAML") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML with kubectl's reading: 3e-4 is a number, 1.0 is 1, a date is text, and a key appears once."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> float:
+        number = self.construct_yaml_float(node)
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would read as a number."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789", _Loader, _Dumper
+)

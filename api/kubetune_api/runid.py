@@ -1,0 +1,41 @@
+"""The run id: a short hash of the defining values that differ from their defaults.
+
+Spelling out a default, reordering keys or adding a field to the schema therefore never changes it.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from kubetune_api.spec import DEFINING_SECTIONS, Spec
+
+
+def definition(spec: Spec) -> dict[str, Any]:
+    """The values that define the run, by dotted name."""
+    values = spec.model_dump(mode="json", include=set(DEFINING_SECTIONS), exclude_defaults=True)
+    for (section, field), default in spec.dependent_defaults().items():
+        if values.get(section, {}).get(field) == default:
+            del values[section][field]
+    return dict(_leaves(values, ""))
+
+
+def run_id(spec: Spec) -> str:
+    return hashlib.sha256(json.dumps(definition(spec), sort_keys=True).encode()).hexdigest()[:10]
+
+
+def differences(one: Spec, other: Spec) -> list[str]:
+    """The defining fields in which two specs differ."""
+    left, right = definition(one), definition(other)
+    return sorted(name for name in left | right if left.get(name, ...) != right.get(name, ...))
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{name}[{index}]")
+    else:  # kubectl sends 1.0 as 1
+        yield name, int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,63 @@
+"""The optimisation: how long, how fast, and in steps of what size."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kubetune_api.base import Count, Rule, Section
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainingSpec(Section):
+    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1
+    """Passes over the data. An epoch's last step may be smaller; no row is dropped or repeated."""
+    max_steps: Count | None = None
+    """The number of optimizer steps. It wins over epochs."""
+    batch_size: Count = 16
+    """Rows per optimizer step, over all processes together."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """Where the schedule ends, as a share of the peak."""
+    warmup_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    """Steps over which the learning rate rises from 0. Default: from warmupRatio."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
+    """The warm-up as a share of all steps, rounded up."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer. sgd has no momentum."""
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    epsilon: Annotated[float, Field(gt=0)] = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0
+    """Weight decay. Biases and norms have none."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    label_smoothing: Fraction = 0
+    """Label smoothing of the training loss."""
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
+    """The seed of every random draw."""
+
+    rules = (
+        Rule(
+            "warmupRatio",
+            "give either warmupSteps or warmupRatio",
+            "!has(self.warmupSteps) || self.warmupRatio == 0.03",
+            lambda t: t.warmup_steps is None or t.warmup_ratio == 0.03,
+        ),
+        Rule(
+            "minLearningRateRatio",
+            "the constant schedule does not fall, so minLearningRateRatio does not apply",
+            "self.schedule != 'constant' || self.minLearningRateRatio == 0.0",
+            lambda t: t.schedule != "constant" or t.min_learning_rate_ratio == 0,
+        ),
+        Rule(
+            "optimizer",
+            "betas and epsilon do not apply to sgd",
+            "self.optimizer != 'sgd' || self.betas == [0.9, 0.999] && self.epsilon == 1e-8",
+            lambda t: t.optimizer != "sgd" or (t.betas, t.epsilon) == ([0.9, 0.999], 1e-8),
+        ),
+    )
