@@ -54,3 +54,58 @@ class Result(Report):
     eval_loss: FiniteFloat | None = None
     exports: dict[str, str] = {}
     """The folders of the finished export by name (model, adapter). Only the first node reports them."""
+
+
+class Inputs(Record):
+    """What a run stands on, pinned so that every attempt trains on the same thing."""
+
+    model_commit: str | None = None
+    """The commit of a model from the Hub."""
+    tokenizer_commit: str | None = None
+    """The commit of a tokenizer from the Hub."""
+    dataset_commits: dict[str, str] = {}
+    """The commit of each Hub dataset, by `id@revision`."""
+    fingerprints: dict[str, str] = {}
+    """A hash of each local file or folder, by its path from the manifest."""
+
+
+class RunRecord(Inputs):
+    """run.json. It is written just before a run's first step."""
+
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    dtype: Literal["float32", "bfloat16"]
+    """What model.dtype came to on the hardware of the first start."""
+    versions: dict[str, str]
+
+
+class CheckpointRecord(Record):
+    """checkpoint.json: the files of one checkpoint, each with its SHA-256."""
+
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    step: int
+    files: dict[str, str]
+
+
+class StepRecord(Record):
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    learning_rate: float
+    grad_norm: float
+    tokens: int
+    supervised_tokens: int
+    seconds: float
+
+
+class EvaluationRecord(Record):
+    """A line of metrics.jsonl."""
+
+    step: int
+    split: Literal["validation"]
+    loss: float
+    perplexity: float
+    rows: int
+    supervised_tokens: int

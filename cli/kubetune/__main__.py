@@ -1,0 +1,3 @@
+from kubetune.main import main
+
+main()

@@ -1,0 +1,134 @@
+"""The commands that work on this machine."""
+
+import re
+import signal
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+_JOB = click.argument("job", type=click.Path(path_type=Path))
+_SET = click.option(
+    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Change a field, such as training.maxSteps=5."
+)
+
+
+def _parse_attempt(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"([\w-]{1,64})\.(\d{1,9})", value, re.ASCII)):
+        raise click.BadParameter("expected SERIES.NUMBER, such as nightly.3")
+    return match[1], int(match[2])
+
+
+@click.command()
+@_JOB
+@click.option("--output", type=click.Path(path_type=Path), help="The run directory.  [default: runs/NAME/RUN_ID]")
+@click.option("--processes", type=click.IntRange(min=1), default=1, show_default=True, help="On GPUs, one for each.")
+@_SET
+@click.option("--overwrite", is_flag=True, help="Delete the run in the run directory, and start again.")
+@click.option("--metrics-host", default="127.0.0.1", show_default=True, help="Where metrics are served.")
+@click.option(
+    "--metrics-port", type=click.IntRange(0, 65535), default=9400, show_default=True, help="0 turns them off."
+)
+@click.option(
+    "--attempt",
+    default="local.0",
+    metavar="SERIES.NUMBER",
+    callback=_parse_attempt,
+    help="For schedulers: an attempt never takes over from a higher one of its series.",
+)
+@click.option("--result-file", type=click.Path(path_type=Path), help="For schedulers: also write the result here.")
+def run(
+    job: Path,
+    output: Path | None,
+    processes: int,
+    overrides: tuple[str, ...],
+    overwrite: bool,
+    metrics_host: str,
+    metrics_port: int,
+    attempt: tuple[str, int],
+    result_file: Path | None,
+) -> None:
+    """Train on this machine. Run again, it resumes."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Held until the launcher can answer it.
+    _load_trainer()
+    from kubetune_api.errors import KubetuneError
+    from kubetune_api.manifest import load_manifest
+    from kubetune_api.records import Report
+    from kubetune_api.runid import run_id
+    from kubetune_trainer import outcomes
+    from kubetune_trainer.launch import Options, launch
+    from kubetune_trainer.storage.rundir import RunDirectory
+    from kubetune_trainer.storage.staging import Attempt
+
+    report = Report()
+    try:
+        manifest = load_manifest(job, overrides)
+        report = Report(run_id=run_id(manifest.spec))
+        if manifest.spec.suspend:
+            click.echo("warning: suspend applies only in a cluster", err=True)
+        directory = RunDirectory((output or Path("runs", manifest.name, run_id(manifest.spec))).absolute())
+        address = (metrics_host, metrics_port) if metrics_port else None
+        result = launch(manifest, directory, Options(processes, overwrite, Attempt(*attempt), address))
+    except (KubetuneError, OSError) as error:
+        result = outcomes.failed(report, error)
+    if result_file:
+        result_file.write_text(result.to_json(), encoding="utf-8")
+    click.echo(
+        f"{'error' if result.outcome == 'Failed' else result.outcome}: {result.message}", err=bool(result.exit_code)
+    )
+    sys.exit(result.exit_code)
+
+
+@click.command()
+@_JOB
+@_SET
+def validate(job: Path, overrides: tuple[str, ...]) -> None:
+    """Check a manifest, with no torch and no network."""
+    from kubetune_api.manifest import load_manifest
+    from kubetune_api.runid import run_id
+
+    manifest = load_manifest(job, overrides)
+    click.echo(f"{manifest.name} is valid. Run id: {run_id(manifest.spec)}")
+
+
+@click.command()
+@_JOB
+@click.option("--rows", type=click.IntRange(min=0), help="How many rows to show.  [default: 3; all with --json]")
+@click.option("--json", "as_json", is_flag=True, help="A line for each row, with input_ids and labels.")
+@_SET
+def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ...]) -> None:
+    """Show training rows as the model sees them, in file order."""
+    from kubetune_api.manifest import load_manifest
+
+    manifest = load_manifest(job, overrides)
+    _load_trainer()
+    from kubetune_trainer.preview import Preview
+
+    if as_json:
+        for line in Preview(manifest).json_lines(rows):
+            click.echo(line)
+    else:
+        Preview(manifest).show(3 if rows is None else rows)
+
+
+@click.command()
+@click.argument("run_directory", metavar="RUN", type=click.Path(path_type=Path))
+@click.option("--step", type=int, help="The checkpoint's step.  [default: the newest]")
+@click.option("--output", type=click.Path(path_type=Path), required=True, help="A new or empty folder.")
+def export(run_directory: Path, step: int | None, output: Path) -> None:
+    """Write a merged model from a kept checkpoint."""
+    _load_trainer()
+    from kubetune_trainer.export import export_checkpoint
+    from kubetune_trainer.storage.rundir import RunDirectory
+
+    step = export_checkpoint(RunDirectory(run_directory.absolute()), step, output.resolve())
+    click.echo(f"The model of step {step} is in {output}")
+
+
+def _load_trainer() -> None:
+    if not all(find_spec(name) for name in ("torch", "transformers", "datasets")):
+        raise click.ClickException("this command needs the trainer. In the checkout, run: pip install '.[trainer]'")
+    from kubetune_trainer.telemetry.logs import configure_logging
+
+    configure_logging()

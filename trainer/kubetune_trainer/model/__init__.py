@@ -1,0 +1,1 @@
+"""The model: loading it, and running it on rows with no padding."""

@@ -1,0 +1,60 @@
+"""Attention over rows laid end to end, each attending only to itself. It plugs into transformers' public registries."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from kubetune_trainer.model.dropout import Layout, seed_device
+
+ROW_ATTENTION = "kubetune_rows"
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: int | None,
+    *,
+    layout: Layout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if unusual := [name for name in ("softcap", "s_aux", "position_bias") if extras.get(name) is not None]:
+        raise NotImplementedError(f"its attention uses {unusual[0]}")
+    window, device, dtype = attention_mask, query.device, value.dtype
+    working_type = torch.float32 if device.type == "cpu" else dtype  # the CPU's bfloat16 kernel is the slower one
+    parts = (tensor.to(working_type).split(layout.lengths, dim=2) for tensor in (query, key, value))
+    outputs = []
+    with torch.autocast(device.type, enabled=False):
+        for q, k, v, length, seed in zip(*parts, layout.lengths, layout.seeds, strict=True):
+            mask = None
+            if window is not None and length > window:
+                mask = torch.ones(length, length, dtype=torch.bool, device=device).tril_().triu_(1 - window)
+            if dropout:
+                seed_device(device, seed, "attention", getattr(module, "layer_idx", 0))
+            grouped = k.shape[1] != q.shape[1]
+            if grouped and device.type == "cuda" and (mask is not None or working_type == torch.float32):
+                # Of CUDA's fused kernels only the flash one takes grouped heads, and it takes neither of these.
+                k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+                grouped = False
+            output = scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=grouped
+            )
+            outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1).to(dtype), None
+
+
+def _window(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:
+    """Stands in for a layer's mask. Its sliding window is all that `_attend` needs, and not every model passes that."""
+    if use_vmap:
+        raise NotImplementedError("it has an attention mask of its own")
+    return local_size
+
+
+AttentionInterface.register(ROW_ATTENTION, _attend)
+AttentionMaskInterface.register(ROW_ATTENTION, _window)

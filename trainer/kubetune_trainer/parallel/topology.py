@@ -1,0 +1,39 @@
+"""Where the processes of a run are, read from the variables that torchrun would read."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from kubetune_api.errors import InputError
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: int = 1
+    node: int = 0
+    processes_per_node: int = 1
+    host: str = "127.0.0.1"
+    port: int = 0
+    listener: int | None = None
+    """A socket that already listens on that port, for the first process to take over."""
+
+    @classmethod
+    def from_environment(cls, processes_per_node: int) -> Self:
+        nodes = _number("PET_NNODES", "1")
+        if nodes == 1:
+            return cls(processes_per_node=processes_per_node)
+        if not (host := os.environ.get("PET_MASTER_ADDR")):
+            raise InputError("PET_NNODES is set, so PET_MASTER_ADDR must name the first node")
+        if (node := _number("PET_NODE_RANK")) >= nodes:
+            raise InputError(f"PET_NODE_RANK must be less than PET_NNODES ({nodes})")
+        return cls(nodes, node, processes_per_node, host, _number("PET_MASTER_PORT", "23456"))
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.processes_per_node
+
+
+def _number(variable: str, default: str = "") -> int:
+    if not (value := os.environ.get(variable, default)).isdecimal():
+        raise InputError(f"{variable} must be a whole number")
+    return int(value)

@@ -1,0 +1,99 @@
+"""The processes of a run, and the few ways in which they talk."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from kubetune_api.errors import InputError, KubetuneError, PeerLostError
+from kubetune_trainer.parallel.topology import Topology
+
+T = TypeVar("T")
+
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
+_COLLECTIVE_TIMEOUT = timedelta(hours=12)  # The others wait while the leader downloads and tokenises.
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls, topology: Topology, local_rank: int) -> Self:
+        rank = topology.node * topology.processes_per_node + local_rank
+        world = cls(rank, topology.size, _claim_device(local_rank, topology.processes_per_node))
+        if world.size > 1:
+            if topology.nodes == 1:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            with _talking():
+                store = dist.TCPStore(
+                    *(topology.host, topology.port, world.size, world.is_leader, _RENDEZVOUS_TIMEOUT),
+                    master_listen_fd=topology.listener if world.is_leader else None,
+                )
+                backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
+                dist.init_process_group(
+                    backend, store=store, rank=rank, world_size=world.size, timeout=_COLLECTIVE_TIMEOUT
+                )
+        return world
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            with _talking():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any process has it set. Clocks and signals differ; this is how all act alike."""
+        return [count > 0 for count in self.sum_(torch.tensor(flags, dtype=torch.int64)).tolist()]
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Have the leader do something while the others wait. All get its result, or its reason to stop."""
+        outcome: list[Any] = [None]
+        if self.is_leader:
+            try:
+                outcome[0] = work()
+            except KubetuneError as error:
+                outcome[0] = error
+        if self.size > 1:
+            with _talking():
+                dist.broadcast_object_list(outcome, src=0, device=torch.device("cpu"))
+        if isinstance(outcome[0], KubetuneError):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+    def leader_first(self, work: Callable[[], T]) -> T:
+        """Have every process do something, the leader before the others, so that they find its cache filled."""
+        done: list[T] = []
+        self.from_leader(lambda: done.append(work()))
+        return done[0] if done else work()
+
+
+def _claim_device(local_rank: int, processes: int) -> torch.device:
+    if not torch.cuda.is_available():
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // processes))
+        return torch.device("cpu")
+    if processes > (count := torch.cuda.device_count()):
+        raise InputError(f"{processes} processes need a GPU each, and this machine has {count}")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLostError(f"lost contact with another process: {str(error).splitlines()[0]}") from None

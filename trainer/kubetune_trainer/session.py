@@ -1,0 +1,122 @@
+"""One process's part in an attempt: build the parts, run the loop, export."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import torch
+from prometheus_client import CollectorRegistry
+
+from kubetune_api.records import RunRecord
+from kubetune_api.runid import run_id
+from kubetune_trainer import inputs
+from kubetune_trainer.adapters import Adapter
+from kubetune_trainer.assignment import Assignment
+from kubetune_trainer.data.splits import load_splits
+from kubetune_trainer.data.steps import StepPlan
+from kubetune_trainer.export import export_run
+from kubetune_trainer.learner import Learner
+from kubetune_trainer.loop import Loop
+from kubetune_trainer.model import hardware
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.optimizer import Optimizer
+from kubetune_trainer.parallel.ddp import DataParallel
+from kubetune_trainer.parallel.world import World
+from kubetune_trainer.storage.checkpoints import Checkpoints
+from kubetune_trainer.storage.rundir import METRICS, RECORD
+from kubetune_trainer.storage.state import State
+from kubetune_trainer.tasks import TASKS
+from kubetune_trainer.telemetry.console import ConsoleLog
+from kubetune_trainer.telemetry.history import History
+from kubetune_trainer.telemetry.metrics_file import MetricsFile
+from kubetune_trainer.telemetry.monitor import Monitor
+from kubetune_trainer.telemetry.prometheus import PrometheusMetrics
+from kubetune_trainer.telemetry.server import serve
+
+log = logging.getLogger(__name__)
+
+
+def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict[str, str] | None:
+    """Returns the exported folders, of which only the leader has any, or None if the run was interrupted."""
+    spec, directory = assignment.manifest.spec, assignment.directory
+    world = World.join(assignment.topology, local_rank)
+    registry = CollectorRegistry()
+    if world.is_leader and assignment.metrics_address:
+        serve(*assignment.metrics_address, registry, lambda: monitor.report)
+
+    record = world.from_leader(lambda: _describe_run(assignment, world.device))
+    base = world.leader_first(lambda: Base(assignment.manifest, record))
+    loop = _build_loop(assignment, record, base, world, monitor)
+    if world.is_leader:
+        assignment.staging.write_text(directory / RECORD, record.to_json(indent=2) + "\n")
+        monitor.listeners += [MetricsFile(directory / METRICS, assignment.staging), ConsoleLog()]
+        if assignment.metrics_address:
+            monitor.listeners.append(PrometheusMetrics(registry, loop.learner.decoder, world.size))
+
+    with _deferring_sigterm() as signalled:
+        if not loop.run(signalled):
+            return None
+    monitor.close()
+    if not world.is_leader:
+        return {}
+    step = loop.plan.total
+    del loop  # The export needs the memory.
+    log.info("Exporting")
+    return export_run(spec, base, directory, assignment.staging, step)
+
+
+def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
+    """What the run stands on. Once there is a checkpoint, that may no longer change."""
+    manifest, earlier = assignment.manifest, assignment.directory.record()
+    pinned = inputs.pin(manifest, earlier)
+    if earlier and assignment.directory.checkpoint_steps():
+        inputs.refuse_changes(earlier.fingerprints, pinned.fingerprints)
+        return earlier
+    return RunRecord(
+        **dict(pinned),
+        run_id=run_id(manifest.spec),
+        dtype=hardware.native_dtype(device) if manifest.spec.model.dtype == "auto" else manifest.spec.model.dtype,
+        versions={name: version(name) for name in ("kubetune", "torch", "transformers", "tokenizers", "datasets")},
+    )
+
+
+def _build_loop(assignment: Assignment, record: RunRecord, base: Base, world: World, monitor: Monitor) -> Loop:
+    manifest, spec = assignment.manifest, assignment.manifest.spec
+    task = TASKS[spec.task]
+    splits = world.leader_first(lambda: load_splits(manifest, record, task.encoder(spec, base)))
+    plan = StepPlan(len(splits.train), spec.training, spec.data.shuffle)
+
+    dtype = getattr(torch, record.dtype)
+    model = base.load(Adapter.weights_dtype(spec, dtype), world.device)
+    weights = Adapter(model, spec).trained()
+    optimizer = Optimizer(weights, spec, plan.total)
+    learner = Learner(
+        training=spec.training,
+        world=world,
+        decoder=Decoder(model, dtype),
+        objective=task.objective(spec),
+        strategy=DataParallel(list(weights.values()), world),
+        optimizer=optimizer,
+        micro_batch_tokens=spec.runtime.micro_batch_tokens or hardware.micro_batch_tokens(model, dtype),
+    )
+    trained = sum(weight.numel() for weight in weights.values())
+    log.info(
+        f"{trained:,} trainable parameters of {model.num_parameters():,}; {len(splits.train):,} rows in "
+        f"{plan.total:,} steps; {world.size} x {world.device.type}, {record.dtype}, template {base.template.name}"
+    )
+    state = State(weights, optimizer, History(plan.total))
+    checkpoints = Checkpoints(assignment.directory, assignment.staging, record.run_id, spec.checkpoint.keep)
+    return Loop(spec, world, splits, plan, learner, state, checkpoints, monitor)
+
+
+@contextmanager
+def _deferring_sigterm() -> Iterator[Callable[[], bool]]:
+    """Outside the loop there is nothing to save, so SIGTERM ends the process at once. Inside, it only asks."""
+    received: list[int] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    yield lambda: bool(received)
+    if not received:  # A second signal must not cut short the report of the first.
+        signal.signal(signal.SIGTERM, previous)

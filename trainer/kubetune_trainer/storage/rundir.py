@@ -1,0 +1,101 @@
+"""The layout of a run directory, and the rules for taking one over."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kubetune_api.errors import InputError
+from kubetune_api.manifest import Manifest, load_manifest
+from kubetune_api.records import FORMAT_VERSION, Result, RunRecord, Saved
+from kubetune_api.runid import differences, run_id
+from kubetune_trainer import inputs
+from kubetune_trainer.storage.staging import ATTEMPTS, Attempt, Staging
+
+JOB, RECORD, METRICS, RESULT = "job.yaml", "run.json", "metrics.jsonl", "result.json"
+CHECKPOINTS, MODEL, ADAPTER = "checkpoints", "model", "adapter"
+
+# In the order of removal: whatever a crash leaves of it is still a consistent run.
+_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, METRICS, RECORD, JOB)
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    root: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.root / name
+
+    def checkpoint(self, step: int) -> Path:
+        return self.root / CHECKPOINTS / f"step-{step:08d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first."""
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in (self / CHECKPOINTS).glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest_checkpoint(self) -> Saved | None:
+        steps = self.checkpoint_steps()
+        return Saved(step=steps[-1], path=str(self.checkpoint(steps[-1]))) if steps else None
+
+    def record(self) -> RunRecord | None:
+        """run.json, which is there once the run has begun."""
+        try:
+            values = json.loads((self / RECORD).read_bytes())
+            if values["formatVersion"] > FORMAT_VERSION:
+                raise InputError(f"{self.root} was written by a newer kubetune. Upgrade to open it")
+            return RunRecord.model_validate(values)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self / RECORD} is damaged. Restore it, or start again with --overwrite") from None
+
+    def finished(self, manifest: Manifest) -> Result | None:
+        """The result of this very run, if it has succeeded and its export is the one asked for."""
+        record = self.record()
+        if record is None or record.run_id != run_id(manifest.spec) or not (self / JOB).exists():
+            return None
+        try:
+            result = Result.model_validate_json((self / RESULT).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        if result.outcome != "Succeeded" or not all((self / name).is_dir() for name in result.exports):
+            return None
+        now = inputs.fingerprints(manifest)  # Inputs may be gone by now, but must not have changed.
+        inputs.refuse_changes({name: old for name, old in record.fingerprints.items() if name in now}, now)
+        if load_manifest(self / JOB).spec.export != manifest.spec.export:
+            return None
+        return result.model_copy(update={"exports": {name: str(self / name) for name in result.exports}})
+
+    def claim(self, manifest: Manifest, attempt: Attempt, overwrite: bool) -> Staging:
+        """Become the only attempt that can write here."""
+        self._refuse_foreign_files(manifest)
+        if not overwrite:
+            self._refuse_another_run(manifest)
+        try:
+            staging = Staging.claim(self.root, attempt)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(f"the run directory {self.root} cannot be written: {error.strerror}") from None
+        for name in _CONTENTS if overwrite else (RESULT,):
+            staging.discard(self / name)
+        staging.write_text(self / JOB, manifest.to_yaml())
+        return staging
+
+    def _refuse_foreign_files(self, manifest: Manifest) -> None:
+        taken = [name for name in _CONTENTS if (self / name).exists()]
+        if taken and not (self / ATTEMPTS).exists() and not (self / RECORD).exists():
+            raise InputError(f"{self.root} is not a run directory, and its {taken[0]} would be lost. Choose another")
+        for path in inputs.local_paths(manifest):
+            if any(path.resolve().is_relative_to((self / name).resolve()) for name in _CONTENTS):
+                raise InputError(f"the job reads {path}, which this run would replace. Choose another --output")
+
+    def _refuse_another_run(self, manifest: Manifest) -> None:
+        record = self.record()
+        if record and record.run_id != run_id(manifest.spec):
+            fields = differences(load_manifest(self / JOB).spec, manifest.spec)
+            raise InputError(
+                f"{self.root} holds another run, which differs in {', '.join(fields) or 'its run id'}. "
+                "Choose another --output, or replace that run with --overwrite"
+            )

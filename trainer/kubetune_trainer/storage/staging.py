@@ -1,0 +1,114 @@
+"""How anything enters or leaves a run directory: by one rename, through a folder that belongs to one attempt.
+
+That gives atomicity, and fencing too. A new attempt takes the older attempts' folders away, and with them the source
+or the target of every rename that they could still make. It needs no lock and no clock, so it holds on NFS.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kubetune_api.errors import FencedError
+
+ATTEMPTS = ".attempts"
+_TOKEN = "current"  # A library may make a vanished folder again; it will not put this file back.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Within a series a higher number wins, whichever starts first. Otherwise the later start wins."""
+
+    series: str = "local"
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Staging:
+    folder: Path
+
+    @classmethod
+    def claim(cls, root: Path, attempt: Attempt) -> Self:
+        staging = cls(root / ATTEMPTS / f"{attempt.series}.{attempt.number}.{uuid.uuid4().hex[:8]}")
+        staging.folder.mkdir(parents=True)
+        (staging.folder / _TOKEN).touch()
+        others = [folder for folder in staging.folder.parent.glob("*.*.*") if folder != staging.folder]
+        for other in others:
+            series, number, _ = other.name.rsplit(".", 2)
+            if series == attempt.series and int(number) > attempt.number:
+                shutil.rmtree(staging.folder, ignore_errors=True)
+                raise FencedError(f"attempt {number} has already taken over {root}")
+        for other in others:
+            staging.discard(other)
+        return staging
+
+    @classmethod
+    def unclaimed(cls, root: Path) -> Self:
+        return cls(root / ATTEMPTS / "unclaimed")
+
+    def check(self) -> None:
+        if not (self.folder / _TOKEN).exists():
+            raise FencedError(f"a newer attempt has taken over {self.folder.parent.parent}")
+
+    @contextmanager
+    def publish(self, final: Path) -> Iterator[Path]:
+        """Yield a path at which to make a file or a folder. When the block ends it is synced, and becomes `final`."""
+        self.check()
+        draft = self.folder / uuid.uuid4().hex
+        try:
+            yield draft
+            sync_tree(draft)
+            if final.is_dir():  # A rename cannot replace a folder that holds anything.
+                self.discard(final)
+            self.check()
+            final.parent.mkdir(exist_ok=True)
+            draft.rename(final)
+            sync(final.parent)
+        except Exception:
+            _remove(draft)
+            self.check()
+            raise
+
+    def write_text(self, final: Path, text: str) -> None:
+        with self.publish(final) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def discard(self, path: Path) -> None:
+        """Remove a file or a folder, if it is there, so that no part of it is ever seen under its name."""
+        self.check()
+        trash = self.folder / uuid.uuid4().hex
+        try:
+            path.rename(trash)
+        except FileNotFoundError:
+            self.check()
+        else:
+            sync(path.parent)
+            _remove(trash)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(top: Path) -> None:
+    """Flush a file or a folder to the disk, with each file as readable as the folder is."""
+    for path in sorted(top.rglob("*")):
+        if path.suffix == ".safetensors":  # which that library writes for its owner alone
+            path.chmod(top.stat().st_mode & 0o666)
+        sync(path)
+    sync(top)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file that is open elsewhere; the next attempt clears it.
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""A progress bar on a terminal; plain lines anywhere else."""
+
+import logging
+import math
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from kubetune_api.records import EvaluationRecord, StepRecord
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Started
+from kubetune_trainer.telemetry.history import History
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 1
+
+
+class ConsoleLog:
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console) if console.file.isatty() else None
+        self._last_line = -math.inf
+
+    def hear(self, event: Event, history: History) -> None:
+        match event:
+            case Started(checkpoint):
+                if checkpoint:
+                    log.info("Resuming from step %d of %d", checkpoint.step, history.total_steps)
+                if self._bar:
+                    self._bar.add_task("", total=history.total_steps, completed=history.step)
+                    self._bar.start()
+            case StepRecord():
+                self._show(event, history)
+            case EvaluationRecord():
+                log.info("step %d: %s loss %.4f over %d rows", event.step, event.split, event.loss, event.rows)
+            case Checkpointed(checkpoint):
+                log.info("step %d: saved %s", checkpoint.step, checkpoint.path)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _show(self, record: StepRecord, history: History) -> None:
+        progress = history.progress()
+        left = timedelta(seconds=progress.eta_seconds or 0)
+        figures = f"loss {record.loss:.4f}, {progress.tokens_per_second:,.0f} tokens/s, {left} left"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=record.step, description=figures)
+        elif record.step == history.total_steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info("step %d/%d: %s", record.step, history.total_steps, figures)

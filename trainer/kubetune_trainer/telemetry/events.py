@@ -1,0 +1,30 @@
+"""What the loop announces, and who may listen."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kubetune_api.records import EvaluationRecord, Saved, StepRecord
+from kubetune_trainer.telemetry.history import History
+
+
+@dataclass(frozen=True)
+class Started:
+    checkpoint: Saved | None
+    """What the attempt resumed from."""
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    checkpoint: Saved
+    seconds: float
+    bytes: int
+
+
+Event = Started | StepRecord | EvaluationRecord | Checkpointed
+
+
+class Listener(Protocol):
+    def hear(self, event: Event, history: History) -> None:
+        """Called on the leader, after the history has taken the event in."""
+
+    def close(self) -> None: ...

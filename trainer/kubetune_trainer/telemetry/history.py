@@ -1,0 +1,55 @@
+"""The lines of metrics.jsonl. They are part of each checkpoint, so a resume neither repeats nor loses one."""
+
+import json
+from collections import deque
+
+from kubetune_api.records import EvaluationRecord, Progress, StepRecord
+
+_RECENT_STEPS = 20
+
+
+class History:
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+        self.evaluation: EvaluationRecord | None = None
+        self.tokens = 0
+        self._lines: list[str] = []
+        self._recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
+
+    @property
+    def step(self) -> int:
+        return self._recent[-1].step if self._recent else 0
+
+    @property
+    def evaluated(self) -> bool:
+        """Whether the current step has had its evaluation."""
+        return self.evaluation is not None and self.evaluation.step == self.step
+
+    def add(self, record: StepRecord | EvaluationRecord) -> None:
+        self._lines.append(record.to_json() + "\n")
+        if isinstance(record, StepRecord):
+            self._recent.append(record)
+            self.tokens += record.tokens
+        else:
+            self.evaluation = record
+
+    def text(self) -> str:
+        return "".join(self._lines)
+
+    def load(self, text: str) -> None:
+        for values in map(json.loads, text.splitlines()):
+            self.add((EvaluationRecord if "split" in values else StepRecord).model_validate(values))
+
+    def progress(self) -> Progress:
+        eval_loss = self.evaluation.loss if self.evaluation else None
+        if not self._recent:
+            return Progress(total_steps=self.total_steps, eval_loss=eval_loss)
+        seconds = sum(record.seconds for record in self._recent)
+        return Progress(
+            step=self.step,
+            total_steps=self.total_steps,
+            loss=self._recent[-1].loss,
+            eval_loss=eval_loss,
+            tokens_per_second=round(sum(record.tokens for record in self._recent) / seconds, 1),
+            eta_seconds=round((self.total_steps - self.step) * seconds / len(self._recent)),
+        )

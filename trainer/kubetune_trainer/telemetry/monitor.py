@@ -1,0 +1,24 @@
+"""The one place where the loop's events go."""
+
+from kubetune_api.records import EvaluationRecord, Report, StepRecord
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Listener, Started
+from kubetune_trainer.telemetry.history import History
+
+
+class Monitor:
+    def __init__(self, run_id: str) -> None:
+        self.report = Report(run_id=run_id)
+        """Replaced whole, so that another thread may read it."""
+        self.listeners: list[Listener] = []
+
+    def announce(self, event: Event, history: History) -> None:
+        if isinstance(event, StepRecord | EvaluationRecord):
+            history.add(event)
+        checkpoint = event.checkpoint if isinstance(event, Started | Checkpointed) else self.report.checkpoint
+        self.report = self.report.model_copy(update={"progress": history.progress(), "checkpoint": checkpoint})
+        for listener in self.listeners:
+            listener.hear(event, history)
+
+    def close(self) -> None:
+        while self.listeners:
+            self.listeners.pop().close()

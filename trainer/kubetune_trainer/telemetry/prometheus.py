@@ -1,0 +1,80 @@
+"""The trainer's Prometheus series."""
+
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from kubetune_api.records import EvaluationRecord, StepRecord
+from kubetune_trainer.model import hardware
+from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Started
+from kubetune_trainer.telemetry.history import History
+
+_GAUGES = {
+    "train_step": "Optimizer steps done.",
+    "train_planned_steps": "Optimizer steps in the whole run.",
+    "train_loss": "Training loss of the last step.",
+    "train_learning_rate": "Learning rate of the last step.",
+    "train_gradient_norm": "Gradient norm of the last step, before clipping.",
+    "train_step_duration_seconds": "Duration of the last step.",
+    "train_tokens_per_second": "Tokens per second in the last step, over all processes.",
+    "train_memory_peak_bytes": "Peak memory of the first process's device.",
+    "train_model_flops_utilization_ratio": "The model's matrix products as a share of the devices' measured limit.",
+    "checkpoint_step": "Step of the newest checkpoint.",
+    "checkpoint_duration_seconds": "Time that the last checkpoint took.",
+    "checkpoint_size_bytes": "Size of the last checkpoint.",
+    "checkpoint_timestamp_seconds": "When the last checkpoint was complete.",
+    "eval_step": "Step of the last evaluation.",
+    "eval_loss": "Loss of the last evaluation.",
+    "eval_perplexity": "Perplexity of the last evaluation.",
+}
+
+
+class PrometheusMetrics:
+    def __init__(self, registry: CollectorRegistry, decoder: Decoder, processes: int) -> None:
+        self._registry, self._device = registry, decoder.device
+        self._gauges: dict[str, Gauge] = {}
+        self._tokens = Counter("kubetune_train_tokens", "Tokens trained on by this attempt.", registry=registry)
+        self._saves = Counter("kubetune_checkpoint_saves", "Checkpoints written by this attempt.", registry=registry)
+        self._flops = hardware.flops_per_token(decoder.model)
+        self._limit = processes * hardware.matmul_flops_per_second(decoder.device, decoder.dtype)
+
+    def hear(self, event: Event, history: History) -> None:
+        match event:
+            case Started(checkpoint):
+                self._set(train_step=history.step, train_planned_steps=history.total_steps)
+                if checkpoint:
+                    self._set(checkpoint_step=checkpoint.step)
+            case StepRecord():
+                flops = event.tokens * self._flops[0] + event.supervised_tokens * self._flops[1]
+                self._tokens.inc(event.tokens)
+                self._set(
+                    train_step=event.step,
+                    train_loss=event.loss,
+                    train_learning_rate=event.learning_rate,
+                    train_gradient_norm=event.grad_norm,
+                    train_step_duration_seconds=event.seconds,
+                    train_tokens_per_second=event.tokens / event.seconds,
+                    train_memory_peak_bytes=hardware.peak_memory_bytes(self._device),
+                    train_model_flops_utilization_ratio=flops / event.seconds / self._limit,
+                )
+            case EvaluationRecord():
+                self._set(eval_step=event.step, eval_loss=event.loss, eval_perplexity=event.perplexity)
+            case Checkpointed():
+                self._saves.inc()
+                self._set(
+                    checkpoint_step=event.checkpoint.step,
+                    checkpoint_duration_seconds=event.seconds,
+                    checkpoint_size_bytes=event.bytes,
+                    checkpoint_timestamp_seconds=time.time(),
+                )
+
+    def close(self) -> None:
+        pass
+
+    def _set(self, **values: float) -> None:
+        """A series appears with its first value: a loss of 0 before the first step would be a false one."""
+        for name, value in values.items():
+            if name not in self._gauges:
+                self._gauges[name] = Gauge(f"kubetune_{name}", _GAUGES[name], registry=self._registry)
+            self._gauges[name].set(value)

@@ -1,0 +1,125 @@
+"""Starts this node's training processes, passes signals on to them, and learns how they ended.
+
+torchrun would do the first two, but it exits 1 whatever happened, and leaves its workers running when it is killed.
+This process never imports torch, so it is safe to fork.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import FrameType
+
+from kubetune_api.errors import ExitCode, KubetuneError
+from kubetune_api.records import Report, Result
+from kubetune_api.runid import run_id
+from kubetune_trainer import outcomes
+from kubetune_trainer.assignment import Assignment
+from kubetune_trainer.telemetry.logs import configure_logging
+from kubetune_trainer.telemetry.monitor import Monitor
+
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+_SECONDS_TO_FOLLOW = 5  # After one process has stopped short, the others have this long to say why they did.
+
+
+def run_workers(assignment: Assignment) -> Result:
+    """The caller has blocked `STOP_SIGNALS`, so none is lost before there is a process to pass it to."""
+    context = multiprocessing.get_context("fork")
+    workers: dict[Connection, BaseProcess] = {}
+    with _rendezvous(assignment) as assignment:
+        for local_rank in range(assignment.topology.processes_per_node):
+            receiver, sender = context.Pipe(duplex=False)
+            workers[receiver] = context.Process(target=_work, args=(assignment, local_rank, sender))
+            workers[receiver].start()
+            sender.close()
+    try:
+        _forward_signals(list(workers.values()))
+        return outcomes.most_telling(_collect(workers, Report(run_id=run_id(assignment.manifest.spec))))
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        for process in workers.values():
+            process.kill()
+            process.join()
+
+
+@contextmanager
+def _rendezvous(assignment: Assignment) -> Iterator[Assignment]:
+    """Processes on one machine meet at a loopback port, which is held from the moment that it is chosen."""
+    if assignment.topology.nodes > 1 or assignment.topology.size == 1:
+        yield assignment
+        return
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        topology = replace(assignment.topology, port=listener.getsockname()[1], listener=listener.fileno())
+        yield replace(assignment, topology=topology)
+
+
+def _forward_signals(processes: list[BaseProcess]) -> None:
+    interrupts = 0
+
+    def forward(number: int, _frame: FrameType | None) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if interrupts > 1:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the checkpoint.
+        for process in processes:
+            process.terminate()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _collect(workers: dict[Connection, BaseProcess], report: Report) -> list[Result]:
+    results: list[Result] = []
+    waiting, deadline = list(workers), None
+    try:
+        while waiting and (ready := wait(waiting, None if deadline is None else deadline - time.monotonic())):
+            for receiver in [receiver for receiver in waiting if receiver in ready]:
+                waiting.remove(receiver)
+                try:
+                    results.append(receiver.recv())
+                except EOFError:
+                    workers[receiver].join()
+                    results.append(outcomes.vanished(report, workers[receiver].exitcode or 0))
+                if deadline is None and results[-1].exit_code != ExitCode.DONE:
+                    deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+    except KeyboardInterrupt:
+        results.append(outcomes.interrupted(report))
+    return results
+
+
+def _work(assignment: Assignment, local_rank: int, sender: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the parent turns it into SIGTERM.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    configure_logging(speaks=assignment.topology.node == local_rank == 0)
+    monitor = Monitor(run_id(assignment.manifest.spec))
+    try:
+        from kubetune_trainer.session import take_part
+
+        exports = take_part(assignment, local_rank, monitor)
+        result = (
+            outcomes.interrupted(monitor.report) if exports is None else outcomes.succeeded(monitor.report, exports)
+        )
+    except Exception as error:
+        if not isinstance(error, KubetuneError):
+            traceback.print_exc()
+        result = outcomes.failed(monitor.report, error)
+    with suppress(OSError):
+        monitor.close()
+    sender.send(result)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(ExitCode.ERROR)
