@@ -1,0 +1,1237 @@
+# Generated from api/kubetune_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.kubetune.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: kubetune.io
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: string
+      jsonPath: .status.display.step
+    - name: Loss
+      type: string
+      jsonPath: .status.display.loss
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: ETA
+      type: string
+      jsonPath: .status.display.eta
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Run
+      type: string
+      jsonPath: .status.runId
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Fine-tunes a language model and leaves it on a volume, the same model whatever interrupts the job.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to train, and how to run it.
+            type: object
+            required:
+            - model
+            - data
+            x-kubernetes-validations:
+            - rule: self.export.merged || self.adapter.type != 'none'
+              message: 'nothing would be exported: adapter.type none leaves only a merged model'
+              fieldPath: .export.merged
+            - rule: size(self.data.validation) > 0 || self.data.validationFraction > 0.0 || !has(self.evaluation.every) &&
+                !self.evaluation.beforeTraining
+              message: 'there is nothing to evaluate: give data.validation or data.validationFraction'
+              fieldPath: .evaluation
+            properties:
+              task:
+                description: What to train for. sft is supervised fine-tuning.
+                type: string
+                enum:
+                - sft
+                default: sft
+              model:
+                description: The model to start from.
+                type: object
+                required:
+                - name
+                properties:
+                  name:
+                    description: A Hub id or a folder.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  revision:
+                    description: A branch, tag or commit on the Hub. It is pinned to a commit at the first start.
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: main
+                  tokenizer:
+                    description: 'A Hub id or a folder. Default: model.name.'
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  config:
+                    description: 'Overrides of the model''s config, such as {attention_dropout: 0.1}.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                  dtype:
+                    description: The type of frozen weights and of the arithmetic; trained weights and optimizer state stay
+                      in float32. auto is bfloat16 where the hardware does it natively.
+                    type: string
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    default: auto
+                  trustRemoteCode:
+                    description: Run the Python code that comes with the model.
+                    type: boolean
+                    default: false
+              adapter:
+                description: What is trained.
+                type: object
+                x-kubernetes-validations:
+                - rule: self.type != 'none' || self.rank == 16 && self.alpha == 32.0 && self.dropout == 0.0 && !has(self.targetModules)
+                  message: none trains every weight, so rank, alpha, dropout and targetModules do not apply
+                  fieldPath: .type
+                default:
+                  type: lora
+                  rank: 16
+                  alpha: 32.0
+                  dropout: 0.0
+                properties:
+                  type:
+                    description: The kind of adapter. none trains every weight.
+                    type: string
+                    enum:
+                    - lora
+                    - none
+                    default: lora
+                  rank:
+                    description: The rank of the update to each layer.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 16
+                  alpha:
+                    description: The update is scaled by alpha / rank.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 32
+                  dropout:
+                    description: Dropout on the adapter's input.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                    default: 0
+                  targetModules:
+                    description: 'The layers to adapt, by the end of their names, such as q_proj. Default: every linear layer
+                      but the head.'
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    minItems: 1
+                    maxItems: 1024
+              data:
+                description: The rows, and how they become tokens.
+                type: object
+                required:
+                - train
+                x-kubernetes-validations:
+                - rule: size(self.validation) == 0 || self.validationFraction == 0.0
+                  message: give either validation or validationFraction
+                  fieldPath: .validationFraction
+                properties:
+                  train:
+                    description: The sources to train on.
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: has(self.path) != has(self.dataset)
+                        message: give exactly one of path and dataset
+                        fieldPath: .path
+                      - rule: has(self.dataset) || !has(self.subset) && self.split == 'train' && self.revision == 'main'
+                        message: subset, split and revision apply only to a Hub dataset
+                        fieldPath: .dataset
+                      properties:
+                        path:
+                          description: A JSONL, JSON, CSV, TSV or Parquet file, a glob of such files, or a save_to_disk folder.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        dataset:
+                          description: The id of a dataset on the Hub.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        subset:
+                          description: The Hub dataset's configuration.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        split:
+                          description: The Hub dataset's split.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: train
+                        revision:
+                          description: The Hub dataset's branch, tag or commit. It is pinned to a commit at the first start.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: main
+                        maxRows:
+                          description: Read only the first rows.
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 1
+                        columns:
+                          description: This source's columns, in place of data.columns.
+                          type: object
+                          x-kubernetes-validations:
+                          - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
+                            message: give either messages, or prompt and completion
+                            fieldPath: .messages
+                          properties:
+                            prompt:
+                              description: The column that holds the prompt.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            completion:
+                              description: The column that holds the text to learn.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            messages:
+                              description: 'The column that holds a conversation: a list of role and content.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                    minItems: 1
+                    maxItems: 256
+                  validation:
+                    description: The sources to measure the loss on.
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: has(self.path) != has(self.dataset)
+                        message: give exactly one of path and dataset
+                        fieldPath: .path
+                      - rule: has(self.dataset) || !has(self.subset) && self.split == 'train' && self.revision == 'main'
+                        message: subset, split and revision apply only to a Hub dataset
+                        fieldPath: .dataset
+                      properties:
+                        path:
+                          description: A JSONL, JSON, CSV, TSV or Parquet file, a glob of such files, or a save_to_disk folder.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        dataset:
+                          description: The id of a dataset on the Hub.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        subset:
+                          description: The Hub dataset's configuration.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        split:
+                          description: The Hub dataset's split.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: train
+                        revision:
+                          description: The Hub dataset's branch, tag or commit. It is pinned to a commit at the first start.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: main
+                        maxRows:
+                          description: Read only the first rows.
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 1
+                        columns:
+                          description: This source's columns, in place of data.columns.
+                          type: object
+                          x-kubernetes-validations:
+                          - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
+                            message: give either messages, or prompt and completion
+                            fieldPath: .messages
+                          properties:
+                            prompt:
+                              description: The column that holds the prompt.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            completion:
+                              description: The column that holds the text to learn.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            messages:
+                              description: 'The column that holds a conversation: a list of role and content.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                    maxItems: 256
+                    default: []
+                  validationFraction:
+                    description: The share of the training rows to hold out for validation, drawn from the seed.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                    default: 0
+                  columns:
+                    description: 'Which columns to read. Default: found by name.'
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
+                      message: give either messages, or prompt and completion
+                      fieldPath: .messages
+                    default: {}
+                    properties:
+                      prompt:
+                        description: The column that holds the prompt.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      completion:
+                        description: The column that holds the text to learn.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      messages:
+                        description: 'The column that holds a conversation: a list of role and content.'
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                  template:
+                    description: How a row is laid out. auto is chat where the tokenizer has a chat template, else plain.
+                    type: string
+                    enum:
+                    - auto
+                    - chat
+                    - plain
+                    - alpaca
+                    default: auto
+                  trainOnPrompt:
+                    description: Train on every token of a row, not only on the completion.
+                    type: boolean
+                    default: false
+                  maxLength:
+                    description: Longer rows are cut. The default gives way to the model's limit where that is lower.
+                    type: integer
+                    maximum: 16777216
+                    minimum: 2
+                    default: 2048
+                  shuffle:
+                    description: Draw a new order of rows for each epoch.
+                    type: boolean
+                    default: true
+              training:
+                description: The optimisation.
+                type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.warmupSteps) || self.warmupRatio == 0.03'
+                  message: give either warmupSteps or warmupRatio
+                  fieldPath: .warmupRatio
+                - rule: self.schedule != 'constant' || self.minLearningRateRatio == 0.0
+                  message: the constant schedule does not fall, so minLearningRateRatio does not apply
+                  fieldPath: .minLearningRateRatio
+                - rule: self.optimizer != 'sgd' || self.betas == [0.9, 0.999] && self.epsilon == 1e-8
+                  message: betas and epsilon do not apply to sgd
+                  fieldPath: .optimizer
+                default:
+                  epochs: 1.0
+                  batchSize: 16
+                  schedule: cosine
+                  minLearningRateRatio: 0.0
+                  warmupRatio: 0.03
+                  optimizer: adamw
+                  betas:
+                  - 0.9
+                  - 0.999
+                  epsilon: 1.0e-08
+                  weightDecay: 0.0
+                  maxGradNorm: 1.0
+                  labelSmoothing: 0.0
+                  seed: 42
+                properties:
+                  epochs:
+                    description: Passes over the data. An epoch's last step may be smaller; no row is dropped or repeated.
+                    type: number
+                    maximum: 1000000.0
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1
+                  maxSteps:
+                    description: The number of optimizer steps. It wins over epochs.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  batchSize:
+                    description: Rows per optimizer step, over all processes together.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 16
+                  learningRate:
+                    description: 'The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  schedule:
+                    description: How the learning rate falls after the warm-up.
+                    type: string
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    default: cosine
+                  minLearningRateRatio:
+                    description: Where the schedule ends, as a share of the peak.
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    default: 0
+                  warmupSteps:
+                    description: 'Steps over which the learning rate rises from 0. Default: from warmupRatio.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                  warmupRatio:
+                    description: The warm-up as a share of all steps, rounded up.
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    default: 0.03
+                  optimizer:
+                    description: The optimizer. sgd has no momentum.
+                    type: string
+                    enum:
+                    - adamw
+                    - sgd
+                    default: adamw
+                  betas:
+                    description: AdamW's decay rates.
+                    type: array
+                    items:
+                      type: number
+                      minimum: 0
+                      maximum: 1
+                      exclusiveMaximum: true
+                    minItems: 2
+                    maxItems: 2
+                    default:
+                    - 0.9
+                    - 0.999
+                  epsilon:
+                    description: AdamW's epsilon.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1.0e-08
+                  weightDecay:
+                    description: Weight decay. Biases and norms have none.
+                    type: number
+                    minimum: 0
+                    default: 0
+                  maxGradNorm:
+                    description: The gradient is clipped to this norm. 0 turns clipping off.
+                    type: number
+                    minimum: 0
+                    default: 1
+                  labelSmoothing:
+                    description: Label smoothing of the training loss.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                    default: 0
+                  seed:
+                    description: The seed of every random draw.
+                    type: integer
+                    maximum: 4294967295
+                    minimum: 0
+                    default: 42
+              evaluation:
+                description: When to measure the validation loss.
+                type: object
+                default:
+                  beforeTraining: false
+                properties:
+                  every:
+                    description: 'Steps between evaluations. Default: each epoch''s end. The last step is always evaluated.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  beforeTraining:
+                    description: Also evaluate before the first step.
+                    type: boolean
+                    default: false
+              checkpoint:
+                description: When to save, and how much to keep.
+                type: object
+                default:
+                  everyMinutes: 10.0
+                  keep: 2
+                properties:
+                  every:
+                    description: Steps between checkpoints.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  everyMinutes:
+                    description: Minutes between checkpoints. Whichever of the two comes first applies.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 10
+                  keep:
+                    description: How many checkpoints to keep.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 2
+              export:
+                description: What a finished run leaves.
+                type: object
+                x-kubernetes-validations:
+                - rule: self.merged || self.adapter
+                  message: 'nothing would be exported: merged and adapter are both false'
+                  fieldPath: .merged
+                default:
+                  merged: true
+                  adapter: true
+                  dtype: auto
+                properties:
+                  merged:
+                    description: Write model/, which plain transformers loads.
+                    type: boolean
+                    default: true
+                  adapter:
+                    description: Write adapter/, which peft loads, where the job trains an adapter.
+                    type: boolean
+                    default: true
+                  dtype:
+                    description: The type of model/. auto is model.dtype where that is set, else the base model's stored type.
+                    type: string
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    - float16
+                    default: auto
+              runtime:
+                description: How the hardware is used.
+                type: object
+                default:
+                  strategy: auto
+                properties:
+                  strategy:
+                    description: How processes share the work. With ddp, which auto picks, each holds the whole model.
+                    type: string
+                    enum:
+                    - auto
+                    - ddp
+                    default: auto
+                  microBatchTokens:
+                    description: 'Tokens per forward pass; a longer row goes alone. It changes memory, not the mathematics.
+                      Default: chosen to fit.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+              cluster:
+                description: The pods and their volume.
+                type: object
+                x-kubernetes-validations:
+                - rule: self.podLabels.all(key, !key.startsWith('kubetune.io/'))
+                  message: keys that start with kubetune.io/ are the operator's
+                  fieldPath: .podLabels
+                - rule: self.podAnnotations.all(key, !key.startsWith('kubetune.io/'))
+                  message: keys that start with kubetune.io/ are the operator's
+                  fieldPath: .podAnnotations
+                - rule: self.volumeMounts.all(mount, self.volumes.exists(volume, volume.name == mount.name))
+                  message: every mount must name one of cluster.volumes
+                  fieldPath: .volumeMounts
+                default:
+                  nodes: 1
+                  gpusPerNode: 1
+                  backend: auto
+                  storage:
+                    size: 100Gi
+                    deleteWithJob: false
+                  maxRestarts: 3
+                  terminationGracePeriodSeconds: 120
+                  resources:
+                    requests: {}
+                    limits: {}
+                  env: []
+                  envFrom: []
+                  volumes: []
+                  volumeMounts: []
+                  nodeSelector: {}
+                  tolerations: []
+                  imagePullSecrets: []
+                  securityContext:
+                    runAsUser: 65532
+                    runAsGroup: 65532
+                    fsGroup: 65532
+                    supplementalGroups: []
+                  podLabels: {}
+                  podAnnotations: {}
+                properties:
+                  nodes:
+                    description: The number of pods.
+                    type: integer
+                    maximum: 1000
+                    minimum: 1
+                    default: 1
+                  gpusPerNode:
+                    description: GPUs for each pod. 0 trains on the CPU.
+                    type: integer
+                    maximum: 64
+                    minimum: 0
+                    default: 1
+                  processesPerNode:
+                    description: 'Training processes in each pod. Default: one per GPU, or 1.'
+                    type: integer
+                    maximum: 1024
+                    minimum: 1
+                  backend:
+                    description: What runs the pods. auto is a PyTorchJob where its CRD is installed, else an Indexed Job.
+                    type: string
+                    enum:
+                    - auto
+                    - pytorchjob
+                    - job
+                    default: auto
+                  image:
+                    description: 'The trainer''s image. Default: the chart''s.'
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[!-~]+$
+                  storage:
+                    description: The volume at /workspace, which holds the runs and the model cache. Relative paths start
+                      at its root.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.claimName) || self.size == ''100Gi'' && !has(self.storageClassName) && !self.deleteWithJob'
+                      message: size, storageClassName and deleteWithJob apply only to a new claim
+                      fieldPath: .claimName
+                    default:
+                      size: 100Gi
+                      deleteWithJob: false
+                    properties:
+                      claimName:
+                        description: 'An existing PersistentVolumeClaim. Default: a new one, named after the job with -workspace
+                          at the end.'
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      size:
+                        description: The least size of the new claim. Raising it expands the claim.
+                        type: string
+                        maxLength: 32
+                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                        default: 100Gi
+                      storageClassName:
+                        description: 'The class of the new claim. Several nodes need one that offers ReadWriteMany. Default:
+                          the cluster''s.'
+                        type: string
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      deleteWithJob:
+                        description: Delete the new claim, and the model on it, when the job is deleted.
+                        type: boolean
+                        default: false
+                  maxRestarts:
+                    description: How many failures in a row with no new checkpoint are tried again. Preemption, eviction and
+                      the loss of a pod do not count.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                    default: 3
+                  terminationGracePeriodSeconds:
+                    description: The time that a pod has to finish its step and save a checkpoint when it is told to stop.
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 120
+                  resources:
+                    description: CPU, memory and other resources of each pod.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!(''nvidia.com/gpu'' in self.limits) && !(''nvidia.com/gpu'' in self.requests)'
+                      message: ask for GPUs with cluster.gpusPerNode, not with nvidia.com/gpu
+                      fieldPath: .limits
+                    default:
+                      requests: {}
+                      limits: {}
+                    properties:
+                      requests:
+                        description: What the scheduler sets aside for each pod.
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          maxLength: 32
+                        maxProperties: 32
+                        default: {}
+                      limits:
+                        description: The most that each pod may use. Its processes divide a CPU limit among their threads.
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          maxLength: 32
+                        maxProperties: 32
+                        default: {}
+                  env:
+                    description: Environment variables, as in a container.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: '!has(self.value) || !has(self.valueFrom)'
+                        message: give either value or valueFrom
+                        fieldPath: .valueFrom
+                      - rule: '!self.name.startsWith(''PET_'')'
+                        message: the operator sets the PET_ variables that join the nodes
+                        fieldPath: .name
+                      properties:
+                        name:
+                          description: The variable's name.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        value:
+                          description: 'Its value. Anyone who may read the job can read it: take a secret from valueFrom.'
+                          type: string
+                          maxLength: 32768
+                        valueFrom:
+                          description: 'Where its value comes from, such as {secretKeyRef: {name: hub, key: token}}.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 256
+                    default: []
+                  envFrom:
+                    description: Secrets and ConfigMaps whose keys become environment variables, as in a container.
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    default: []
+                  volumes:
+                    description: More volumes. None can reach into the node.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: '[has(self.configMap), has(self.secret), has(self.persistentVolumeClaim), has(self.emptyDir),
+                          has(self.csi)].exists_one(given, given)'
+                        message: give exactly one of configMap, secret, persistentVolumeClaim, emptyDir, csi
+                        fieldPath: .name
+                      - rule: '!self.name.startsWith(''kubetune-'')'
+                        message: names that start with kubetune- are the operator's
+                        fieldPath: .name
+                      properties:
+                        name:
+                          description: The name by which volumeMounts refers to it.
+                          type: string
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        configMap:
+                          description: A ConfigMap, as in a pod.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        secret:
+                          description: A Secret, as in a pod.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        persistentVolumeClaim:
+                          description: A claim, as in a pod.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        emptyDir:
+                          description: Scratch space, as in a pod.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        csi:
+                          description: An inline CSI volume, as in a pod.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 64
+                    default: []
+                  volumeMounts:
+                    description: Where those volumes appear.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      - mountPath
+                      properties:
+                        name:
+                          description: One of cluster.volumes.
+                          type: string
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        mountPath:
+                          description: Where it appears in the container.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        subPath:
+                          description: 'The part of the volume to mount. Default: all of it.'
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        readOnly:
+                          description: Mount it read-only.
+                          type: boolean
+                          default: false
+                    maxItems: 64
+                    default: []
+                  nodeSelector:
+                    description: Labels that a node must have.
+                    type: object
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                    maxProperties: 64
+                    default: {}
+                  tolerations:
+                    description: Taints that the pods tolerate. Pods with GPUs also tolerate nvidia.com/gpu.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          description: 'The taint''s key. Default: any.'
+                          type: string
+                          maxLength: 317
+                        operator:
+                          description: Whether the taint must have this value, or may have any.
+                          type: string
+                          enum:
+                          - Equal
+                          - Exists
+                          default: Equal
+                        value:
+                          description: The taint's value.
+                          type: string
+                          maxLength: 63
+                        effect:
+                          description: 'The taint''s effect. Default: any.'
+                          type: string
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                        tolerationSeconds:
+                          description: 'How long a NoExecute taint is borne. Default: for ever.'
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 0
+                    maxItems: 64
+                    default: []
+                  affinity:
+                    description: Scheduling constraints, as in a pod.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  priorityClassName:
+                    description: The pods' PriorityClass.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  schedulerName:
+                    description: The scheduler that places the pods.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  serviceAccountName:
+                    description: The pods' ServiceAccount, one of those that the chart permits. Its API token is not mounted.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  imagePullSecrets:
+                    description: Credentials for the image's registry.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: A Secret in the job's namespace.
+                          type: string
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    maxItems: 64
+                    default: []
+                  securityContext:
+                    description: Who the trainer runs as.
+                    type: object
+                    default:
+                      runAsUser: 65532
+                      runAsGroup: 65532
+                      fsGroup: 65532
+                      supplementalGroups: []
+                    properties:
+                      runAsUser:
+                        description: The user. It cannot be root.
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 1
+                        default: 65532
+                      runAsGroup:
+                        description: The user's group.
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 0
+                        default: 65532
+                      fsGroup:
+                        description: The group that is given the volumes.
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 0
+                        default: 65532
+                      supplementalGroups:
+                        description: More groups of the user.
+                        type: array
+                        items:
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 0
+                        maxItems: 64
+                        default: []
+                  podLabels:
+                    description: More labels for the pods.
+                    type: object
+                    additionalProperties:
+                      type: string
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                    maxProperties: 64
+                    default: {}
+                  podAnnotations:
+                    description: More annotations for the pods.
+                    type: object
+                    additionalProperties:
+                      type: string
+                      maxLength: 32768
+                    maxProperties: 64
+                    default: {}
+              suspend:
+                description: Checkpoint, then free the pods.
+                type: boolean
+                default: false
+          status:
+            description: What the operator last observed.
+            type: object
+            default:
+              observedGeneration: -1
+            properties:
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                type: integer
+                default: -1
+              phase:
+                description: Where the job stands. The Ready condition says why.
+                type: string
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+              conditions:
+                description: The phase, in the form that tools wait for.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      description: Succeeded and Failed are for kubectl wait; Ready, Reconciling and Stalled are for kstatus.
+                      type: string
+                      enum:
+                      - Succeeded
+                      - Failed
+                      - Ready
+                      - Reconciling
+                      - Stalled
+                    status:
+                      description: Whether the condition holds.
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When the condition's status last changed.
+                      type: string
+                      format: date-time
+                maxItems: 8
+                default: []
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              runId:
+                description: The run, whose folder is /workspace/JOB/RUN_ID.
+                type: string
+              attempt:
+                description: The number of the latest attempt, from 1. Each start of the pods is one.
+                type: integer
+                default: 0
+              restarts:
+                description: How many attempts were lost and tried again.
+                type: integer
+                default: 0
+              restartsByReason:
+                description: The same, by reason.
+                type: object
+                additionalProperties:
+                  type: integer
+                maxProperties: 64
+                default: {}
+              failures:
+                description: Failures in a row with no new checkpoint. The job fails when they exceed cluster.maxRestarts.
+                type: integer
+                default: 0
+              progress:
+                description: How far the run has come.
+                type: object
+                properties:
+                  step:
+                    description: Optimizer steps done.
+                    type: integer
+                    default: 0
+                  totalSteps:
+                    description: Optimizer steps in the whole run.
+                    type: integer
+                  loss:
+                    description: The training loss of the last step.
+                    type: number
+                  evalLoss:
+                    description: The last validation loss.
+                    type: number
+                  tokensPerSecond:
+                    description: Recent speed, over all processes.
+                    type: number
+                  etaSeconds:
+                    description: The time that the remaining steps will take at that speed.
+                    type: integer
+              checkpoint:
+                description: The newest checkpoint.
+                type: object
+                required:
+                - step
+                - path
+                properties:
+                  step:
+                    description: The step after which it was saved.
+                    type: integer
+                  path:
+                    description: Its folder, as the trainer sees it.
+                    type: string
+              model:
+                description: The finished model.
+                type: object
+                required:
+                - claimName
+                - path
+                properties:
+                  claimName:
+                    description: The claim that holds it.
+                    type: string
+                  path:
+                    description: Its folder, with the claim mounted at /workspace. It is the adapter's if no merged model
+                      was exported.
+                    type: string
+              lastFailure:
+                description: What ended the last attempt that was lost.
+                type: object
+                required:
+                - reason
+                - message
+                - attempt
+                - time
+                properties:
+                  reason:
+                    description: The cause, in one word.
+                    type: string
+                  message:
+                    description: The cause, in the trainer's or Kubernetes' words.
+                    type: string
+                  attempt:
+                    description: The attempt that it ended.
+                    type: integer
+                  time:
+                    description: When the operator saw it.
+                    type: string
+                    format: date-time
+              startTime:
+                description: When the run's first attempt was started.
+                type: string
+                format: date-time
+              completionTime:
+                description: When the run succeeded or failed.
+                type: string
+                format: date-time
+              child:
+                description: The PyTorchJob or Job of the latest attempt.
+                type: object
+                required:
+                - name
+                - backend
+                - nodes
+                - claimName
+                - specHash
+                properties:
+                  name:
+                    description: Its name.
+                    type: string
+                  backend:
+                    description: Its kind.
+                    type: string
+                    enum:
+                    - pytorchjob
+                    - job
+                  nodes:
+                    description: How many pods it has.
+                    type: integer
+                  claimName:
+                    description: The claim that they mount.
+                    type: string
+                  specHash:
+                    description: A hash of the settings that they were given.
+                    type: string
+                  uid:
+                    description: Its uid, once it has been seen. From then on it is never created again.
+                    type: string
+                  podUids:
+                    description: The pods seen so far. The attempt ends when one of them goes.
+                    type: array
+                    items:
+                      type: string
+                    maxItems: 1000
+                    default: []
+                  ending:
+                    description: Why the attempt is ending, or has ended.
+                    type: object
+                    required:
+                    - cause
+                    - reason
+                    - message
+                    - time
+                    properties:
+                      cause:
+                        description: 'Finished: the export is complete. Requested: the job was suspended or edited. Fatal:
+                          trying again cannot help. Fault: it may. Disruption: a pod was taken away. Symptom: a pod lost its
+                          peers, and none says why.'
+                        type: string
+                        enum:
+                        - Finished
+                        - Requested
+                        - Fatal
+                        - Fault
+                        - Disruption
+                        - Symptom
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, in a sentence.
+                        type: string
+                      time:
+                        description: When the operator saw the attempt begin to end.
+                        type: string
+                        format: date-time
+                  stopped:
+                    description: 'Whether the attempt is over: no pod of it still runs, and its ending has been counted.'
+                    type: boolean
+                    default: false
+              display:
+                description: The progress as kubectl get shows it.
+                type: object
+                properties:
+                  step:
+                    description: The step, of the total.
+                    type: string
+                  loss:
+                    description: The loss, rounded.
+                    type: string
+                  eta:
+                    description: The time left.
+                    type: string

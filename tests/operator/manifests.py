@@ -1,0 +1,113 @@
+"""Manifests that `parse_job` and the API server must judge alike."""
+
+MINIMAL = {"model": {"name": "base"}, "data": {"train": [{"path": "train.jsonl"}]}}
+
+
+def merged(base, changes):
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
+def manifest(name="demo", **changes):
+    spec = merged(MINIMAL, changes)
+    return {"apiVersion": "kubetune.io/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
+
+
+def _train(**source):
+    return {"data": {"train": [source]}}
+
+
+def _cluster(**fields):
+    return {"cluster": fields}
+
+
+EVERY_CLUSTER_FIELD = {
+    "nodes": 3,
+    "gpusPerNode": 4,
+    "processesPerNode": 2,
+    "backend": "job",
+    "image": "registry.example/trainer:1",
+    "storage": {"size": "1Ti", "storageClassName": "shared", "deleteWithJob": True},
+    "maxRestarts": 0,
+    "terminationGracePeriodSeconds": 600,
+    "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"cpu": 9, "rdma/ib": 1}},
+    "env": [
+        {"name": "NCCL_DEBUG", "value": "INFO"},
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}},
+    ],
+    "envFrom": [{"configMapRef": {"name": "proxy"}}],
+    "volumes": [{"name": "corpus", "persistentVolumeClaim": {"claimName": "corpus"}}],
+    "volumeMounts": [{"name": "corpus", "mountPath": "/corpus", "subPath": "2024", "readOnly": True}],
+    "nodeSelector": {"pool": "training"},
+    "tolerations": [{"key": "spot", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}],
+    "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "rack"}]}},
+    "priorityClassName": "system-cluster-critical",
+    "schedulerName": "gang",
+    "serviceAccountName": "default",
+    "imagePullSecrets": [{"name": "registry"}],
+    "securityContext": {"runAsUser": 1000, "runAsGroup": 1001, "fsGroup": 1002, "supplementalGroups": [1003]},
+    "podLabels": {"team": "search"},
+    "podAnnotations": {"example.com/cost-centre": "17"},
+}
+
+ACCEPTED = [
+    {},
+    {"cluster": EVERY_CLUSTER_FIELD},
+    {"cluster": None, "training": {"maxSteps": None}},
+    {"model": {"config": {"rope": {"theta": 10000}, "dropout": 0.1}}},
+    {"adapter": {"type": "none", "alpha": 32, "dropout": 0}},
+    {"training": {"optimizer": "sgd", "schedule": "constant", "warmupSteps": 0, "learningRate": 3e-4}},
+    {"data": {"validationFraction": 0.1}, "evaluation": {"every": 5}},
+    {"data": {"validation": [{"dataset": "owner/rows", "subset": "main", "split": "test"}]}},
+    _cluster(storage={"claimName": "mine"}),
+]
+
+# What is changed in the minimal spec, and the field that the refusal names.
+REFUSED = [
+    ({"model": None}, "spec.model"),
+    ({"model": {"name": ""}}, "spec.model.name"),
+    ({"task": "translate"}, "spec.task"),
+    ({"suspend": "yes"}, "spec.suspend"),
+    ({"training": {"learningRat": 0.1}}, "spec.training.learningRat"),
+    ({"training": {"learningRate": 0}}, "spec.training.learningRate"),
+    ({"training": {"learningRate": "0.1"}}, "spec.training.learningRate"),
+    ({"training": {"batchSize": 1.5}}, "spec.training.batchSize"),
+    ({"training": {"betas": [0.9]}}, "spec.training.betas"),
+    ({"training": {"warmupSteps": 1, "warmupRatio": 0.5}}, "spec.training.warmupRatio"),
+    ({"training": {"schedule": "constant", "minLearningRateRatio": 0.1}}, "spec.training.minLearningRateRatio"),
+    ({"training": {"optimizer": "sgd", "betas": [0, 0.5]}}, "spec.training.optimizer"),
+    ({"adapter": {"dropout": 1}}, "spec.adapter.dropout"),
+    ({"adapter": {"type": "none", "rank": 8}}, "spec.adapter.type"),
+    ({"adapter": {"type": "none"}, "export": {"merged": False}}, "spec.export.merged"),
+    ({"export": {"merged": False, "adapter": False}}, "spec.export.merged"),
+    ({"evaluation": {"every": 10}}, "spec.evaluation"),
+    ({"data": {"train": []}}, "spec.data.train"),
+    ({"data": {"validation": [{"path": "v.jsonl"}], "validationFraction": 0.1}}, "spec.data.validationFraction"),
+    ({"data": {"columns": {"messages": "turns", "prompt": "question"}}}, "spec.data.columns.messages"),
+    (_train(), "spec.data.train[0].path"),
+    (_train(path="rows.jsonl", dataset="owner/rows"), "spec.data.train[0].path"),
+    (_train(path="rows.jsonl", split="test"), "spec.data.train[0].dataset"),
+    (_cluster(nodes=0), "spec.cluster.nodes"),
+    (_cluster(nodes=1001), "spec.cluster.nodes"),
+    (_cluster(nodeName="node-1"), "spec.cluster.nodeName"),
+    (_cluster(image="two words"), "spec.cluster.image"),
+    (_cluster(storage={"size": "plenty"}), "spec.cluster.storage.size"),
+    (_cluster(storage={"claimName": "../other"}), "spec.cluster.storage.claimName"),
+    (_cluster(storage={"claimName": "mine", "deleteWithJob": True}), "spec.cluster.storage.claimName"),
+    (_cluster(resources={"limits": {"cpu": 0.5}}), "spec.cluster.resources.limits"),
+    (_cluster(resources={"limits": {"cpu": -1}}), "spec.cluster.resources.limits"),
+    (_cluster(resources={"limits": {"memory": "16 GB"}}), "spec.cluster.resources.limits"),
+    (_cluster(resources={"limits": {"nvidia.com/gpu": 1}}), "spec.cluster.resources.limits"),
+    (_cluster(env=[{"name": "A", "value": "b", "valueFrom": {}}]), "spec.cluster.env[0].valueFrom"),
+    (_cluster(env=[{"name": "PET_NNODES", "value": "9"}]), "spec.cluster.env[0].name"),
+    (_cluster(volumes=[{"name": "root", "hostPath": {"path": "/"}}]), "spec.cluster.volumes[0].hostPath"),
+    (_cluster(volumes=[{"name": "both", "emptyDir": {}, "secret": {}}]), "spec.cluster.volumes[0].name"),
+    (_cluster(volumes=[{"name": "kubetune-shm", "emptyDir": {}}]), "spec.cluster.volumes[0].name"),
+    (_cluster(volumeMounts=[{"name": "absent", "mountPath": "/absent"}]), "spec.cluster.volumeMounts"),
+    (_cluster(securityContext={"runAsUser": 0}), "spec.cluster.securityContext.runAsUser"),
+    (_cluster(securityContext={"privileged": True}), "spec.cluster.securityContext.privileged"),
+    (_cluster(podLabels={"team": "two words"}), "spec.cluster.podLabels"),
+    (_cluster(podLabels={"kubetune.io/job-uid": "another"}), "spec.cluster.podLabels"),
+    (_cluster(podAnnotations={"kubetune.io/manifest": "{}"}), "spec.cluster.podAnnotations"),
+]
