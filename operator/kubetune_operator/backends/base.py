@@ -1,0 +1,46 @@
+"""What a backend is: a way to have Kubernetes run one attempt's pods, each of them once."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kubetune_api.spec import Spec
+from kubetune_api.status import BackendName
+from kubetune_operator.identity import ATTEMPT_LABEL, Identity
+from kubetune_operator.resources import Create, Object, Resource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One start of a job's pods."""
+
+    job: Identity
+    number: int
+    spec: Spec
+    image: str
+    claim_name: str
+
+    @property
+    def name(self) -> str:
+        return self.job.child_name(self.number)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.job.labels | {ATTEMPT_LABEL: str(self.number)}
+
+    @property
+    def metadata(self) -> Object:
+        return self.job.owned(self.name, self.labels)
+
+
+class Backend(ABC):
+    name: ClassVar[BackendName]
+    resource: ClassVar[Resource]
+    index_label: ClassVar[str]
+    """The label in which the child's controller numbers the pods."""
+    final_conditions: ClassVar[frozenset[str]]
+    """The child's conditions after which its controller starts no pod."""
+
+    @abstractmethod
+    def launch(self, attempt: Attempt) -> list[Create]:
+        """What to create, with the child last."""

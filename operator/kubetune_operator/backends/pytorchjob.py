@@ -1,0 +1,24 @@
+"""A PyTorchJob of Kubeflow's Training Operator v1."""
+
+from kubetune_operator.backends.base import Attempt, Backend
+from kubetune_operator.backends.pod import pod_template
+from kubetune_operator.resources import PYTORCHJOBS, Create
+
+
+class PyTorchJob(Backend):
+    name = "pytorchjob"
+    resource = PYTORCHJOBS
+    index_label = "training.kubeflow.org/replica-index"
+    final_conditions = frozenset({"Failed", "Succeeded"})
+
+    def launch(self, attempt: Attempt) -> list[Create]:
+        cluster = attempt.spec.cluster
+        template = pod_template(attempt, first_host=f"{attempt.name}-worker-0", index_label=self.index_label)
+        # With a Master, each worker would get an init container that the restricted Pod Security level refuses.
+        workers = {"replicas": cluster.nodes, "restartPolicy": "Never", "template": template}
+        spec = {
+            "nprocPerNode": str(cluster.processes),
+            "runPolicy": {"cleanPodPolicy": "Running"},  # by default the survivors of a failure keep their GPUs
+            "pytorchReplicaSpecs": {"Worker": workers},
+        }
+        return [Create(PYTORCHJOBS, PYTORCHJOBS.new(attempt.metadata, spec=spec))]

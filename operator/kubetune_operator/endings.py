@@ -1,0 +1,107 @@
+"""Whether an attempt is ending, and why.
+
+When one pod goes, the others follow: they lose their peer, or their controller deletes them. So each pod gives
+its evidence, and the weightiest is the cause.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Final, get_args
+
+from kubetune_api.errors import ExitCode, PeerLostError
+from kubetune_api.status import Cause, Child, Ending
+from kubetune_operator.observation import Exit, Pod, Workload
+
+ABANDON_AFTER: Final = timedelta(seconds=15)
+"""A pod that outlasts its grace period by this much is on a dead node. Should it come back, it finds itself fenced."""
+
+_SIGKILL, _SIGTERM = 137, 143
+_Evidence = tuple[Cause, str, str]
+
+
+def is_live(pod: Pod, now: datetime) -> bool:
+    """Whether the pod may still write to the run directory."""
+    return pod.exit is None and (pod.deadline is None or now < pod.deadline + ABANDON_AFTER)
+
+
+def exported(pod: Pod, run_dir: str) -> str | None:
+    """The folder of the finished model, if this is the first node and it reports one where it belongs."""
+    result = pod.exit.result if pod.exit else None
+    if pod.node != 0 or result is None or result.outcome != "Succeeded":
+        return None
+    return next(
+        (path for name in ("model", "adapter") if (path := f"{run_dir}/{name}") == result.exports.get(name)), None
+    )
+
+
+def find_ending(
+    record: Child, child: Workload | None, pods: Sequence[Pod], present: set[str], run_dir: str, now: datetime
+) -> Ending | None:
+    """`pods` are the attempt's, departed ones included; `present` has the uids of those that still exist."""
+    known = record.ending
+    evidence: list[_Evidence] = [(known.cause, known.reason, known.message)] if known else []
+    # Among equals the first is told: an eviction before the deletion that it brings, and that before an exit 75.
+    for pod in pods:
+        if pod.disruption:
+            message = f"Pod {pod.name} was taken away: {pod.disruption.message}"
+            evidence.append(("Disruption", pod.disruption.reason, message))
+    if not known:  # later on, things are deleted because the attempt is ending
+        evidence += _deletions(record, child, pods, present)
+    for pod in sorted(pods, key=lambda pod: pod.node):
+        evidence += _testimony(pod, run_dir, now)
+    if child and child.final:
+        evidence.append(("Symptom", "ChildEnded", f"{child.name} ended: {child.final.message}"))
+    if not evidence:
+        return None
+    cause, reason, message = min(evidence, key=lambda item: get_args(Cause).index(item[0]))
+    return Ending(cause=cause, reason=reason, message=message, time=known.time if known else now)
+
+
+def _testimony(pod: Pod, run_dir: str, now: datetime) -> Iterator[_Evidence]:
+    ended, result = pod.exit, pod.exit.result if pod.exit else None
+    if path := exported(pod, run_dir):
+        yield "Finished", "Succeeded", f"The model is in {path}."
+    elif ended and result and ended.code in (ExitCode.BAD_INPUT, ExitCode.DIVERGED):
+        yield "Fatal", result.reason, result.message
+    elif ended and ended.code == ExitCode.DONE and pod.node != 0:
+        pass  # the first node exports alone
+    elif pod.disruption:
+        pass  # however it ended, that was not its fault
+    elif ended:
+        yield from _last_words(pod, ended)
+    elif not is_live(pod, now):
+        yield "Disruption", "NodeLost", f"Pod {pod.name} did not stop when told to, so its node is taken for dead."
+
+
+def _last_words(pod: Pod, ended: Exit) -> Iterator[_Evidence]:
+    result = ended.result
+    if ended.why.reason == "OOMKilled":
+        advice = "Raise cluster.resources.limits.memory, or lower runtime.microBatchTokens."
+        yield "Fault", "OOMKilled", f"Pod {pod.name} ran out of memory. {advice}"
+    elif result and result.reason == PeerLostError.reason:
+        yield "Symptom", result.reason, f"Pod {pod.name}: {result.message}"
+    elif result and result.outcome == "Failed":
+        yield "Fault", result.reason, f"Pod {pod.name}: {result.message}"
+    elif pod.deadline and ended.code in (None, ExitCode.INTERRUPTED, _SIGKILL, _SIGTERM):
+        pass  # it did as it was told
+    elif ended.code in (ExitCode.INTERRUPTED, _SIGTERM):
+        yield "Disruption", "Interrupted", f"Pod {pod.name} was told to stop."
+    elif ended.why.reason in ("Unknown", "ContainerStatusUnknown"):
+        yield "Disruption", "NodeLost", f"Pod {pod.name} was lost when its node restarted."
+    elif ended.code == ExitCode.DONE:
+        yield "Fault", "NoResult", f"Pod {pod.name} exited without reporting a finished export."
+    elif ended.code is None or ended.why.reason != "Error":
+        yield "Fault", ended.why.reason, f"Pod {pod.name}: {ended.why.message or ended.why.reason}"
+    else:
+        yield "Fault", "Crashed", f"Pod {pod.name} exited with status {ended.code} and no result: see its log."
+
+
+def _deletions(record: Child, child: Workload | None, pods: Sequence[Pod], present: set[str]) -> Iterator[_Evidence]:
+    if (record.uid or pods) and (child is None or record.uid not in (None, child.uid)):
+        yield "Disruption", "ChildDeleted", f"{record.name} was deleted."
+    for pod in pods:
+        if pod.deadline:
+            yield "Disruption", "PodDeleted", f"Pod {pod.name} was deleted."
+    # Kubeflow puts a new pod in the place of one that vanishes, but it cannot join the others.
+    if not present.issuperset(record.pod_uids):
+        yield "Disruption", "PodDeleted", f"A pod of {record.name} was deleted."

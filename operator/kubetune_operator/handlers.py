@@ -1,0 +1,42 @@
+"""kopf watches, and each change wakes the job that it concerns.
+
+Only `kopf.on.event` is used. The other kinds of handler keep state on the object, and some add a finalizer, with
+which deleting a job would hang while the operator is down.
+"""
+
+from typing import Any
+
+import kopf
+
+from kubetune_operator.identity import NAME_ANNOTATION, UID_LABEL
+from kubetune_operator.resources import FINETUNEJOBS, PODS
+from kubetune_operator.workqueue import WorkQueue
+
+
+def registry(queue: WorkQueue) -> kopf.OperatorRegistry:
+    handlers = kopf.OperatorRegistry()
+    kopf.on.login(registry=handlers)(kopf.login_via_client)
+
+    @kopf.on.event(FINETUNEJOBS.api_version, FINETUNEJOBS.plural, registry=handlers)
+    async def job_changed(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
+        is_our_own_write = body.status.get("observedGeneration") == body.metadata.get("generation")
+        if event["type"] != "MODIFIED" or not is_our_own_write or "deletionTimestamp" in body.metadata:
+            queue.wake(body.metadata["namespace"], body.metadata["name"])
+
+    @kopf.on.event(PODS.api_version, PODS.plural, registry=handlers)
+    async def pod_changed(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
+        if name := body.metadata.annotations.get(NAME_ANNOTATION):
+            queue.wake(body.metadata["namespace"], name, dict(event["object"]) if event["type"] == "DELETED" else None)
+
+    return handlers
+
+
+def watch_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.watching.label_selectors[PODS.api_version, PODS.plural] = UID_LABEL
+    settings.watching.server_timeout = 600
+    settings.watching.client_timeout = 660
+    settings.networking.connect_timeout = 10
+    settings.scanning.disabled = True  # it would need the right to watch every CRD
+    settings.posting.enabled = False
+    return settings

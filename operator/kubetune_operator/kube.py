@@ -1,0 +1,89 @@
+"""The API server, in plain dicts.
+
+The official client logs in and carries the requests. Its typed calls are not used: they drop the fields that they
+do not know, and refuse some that the server accepts.
+"""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from kubernetes.aio import client, config
+
+from kubetune_operator.resources import Object, Resource
+
+TIMEOUT_SECONDS = 30
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kube:
+    def __init__(self, api: client.ApiClient) -> None:
+        self._api = api
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Object | None:
+        return await self._unless_missing("GET", f"{resource.path(namespace)}/{name}")
+
+    async def find(self, resource: Resource, namespace: str | None, selector: str) -> list[Object] | None:
+        """The objects that match a label selector, or None if the cluster has no such resource."""
+        found = await self._unless_missing("GET", resource.path(namespace), labelSelector=selector)
+        return None if found is None else found["items"]
+
+    async def create(self, resource: Resource, namespace: str, body: Object) -> None:
+        await self._request("POST", resource.path(namespace), body, fieldValidation="Strict")
+
+    async def patch(self, resource: Resource, namespace: str, name: str, changes: Object) -> None:
+        await self._request("PATCH", f"{resource.path(namespace)}/{name}", changes)
+
+    async def delete(self, resource: Resource, namespace: str, name: str) -> None:
+        # By default a deleted Job leaves its pods running.
+        await self._unless_missing("DELETE", f"{resource.path(namespace)}/{name}", propagationPolicy="Background")
+
+    async def replace_status(self, resource: Resource, current: Object, status: Object) -> Object:
+        """Fails with a conflict if the object has changed since `current` was read."""
+        metadata = current["metadata"]
+        path = f"{resource.path(metadata['namespace'])}/{metadata['name']}/status"
+        return await self._request("PUT", path, current | {"status": status})
+
+    async def _unless_missing(self, method: str, path: str, **query: str) -> Object | None:
+        try:
+            return await self._request(method, path, None, **query)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def _request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
+        content = await response.response.read()
+        answer: Any = json.loads(content) if response.response.content_type == "application/json" else {}
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, answer.get("message", f"{method} {path}: {response.reason}"))
+        return dict(answer)
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Kube]:
+    """Log in as the pod's ServiceAccount, or outside a cluster as KUBECONFIG says."""
+    configuration = client.Configuration()
+    try:
+        config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+    except config.ConfigException:
+        await config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+    async with client.ApiClient(configuration) as api:
+        yield Kube(api)

@@ -1,0 +1,60 @@
+"""Starts the operator."""
+
+import asyncio
+import logging
+
+import aiohttp
+import kopf
+from kubernetes.aio.config import ConfigException
+from prometheus_client import start_http_server
+
+from kubetune_api.errors import KubetuneError
+from kubetune_operator import handlers
+from kubetune_operator.identity import UID_LABEL
+from kubetune_operator.kube import ApiError, Kube, connect
+from kubetune_operator.metrics import Metrics
+from kubetune_operator.reconcile import Reconciler
+from kubetune_operator.resources import FINETUNEJOBS
+from kubetune_operator.settings import Settings
+from kubetune_operator.workqueue import WorkQueue
+
+
+def run(settings: Settings, *, host: str, metrics_port: int, health_port: int) -> None:
+    """Serve every namespace until SIGTERM or SIGINT."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for chatty in ("kopf", "aiohttp.access"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    try:
+        asyncio.run(_serve(settings, host, metrics_port, health_port))
+    except ConfigException as error:
+        raise KubetuneError(f"not in a cluster, and KUBECONFIG names none: {error}") from None
+
+
+async def _serve(settings: Settings, host: str, metrics_port: int, health_port: int) -> None:
+    http = aiohttp.ClientSession(auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar())
+    async with http, connect() as kube:
+        await _check_installation(kube)
+        metrics = Metrics()
+        start_http_server(metrics_port, host, metrics.registry)
+        queue = WorkQueue(Reconciler(kube, http, settings, metrics), metrics)
+        logging.info("watching FineTuneJobs; the default trainer is %s", settings.trainer_image)
+        try:
+            await kopf.operator(
+                registry=handlers.registry(queue),
+                settings=handlers.watch_settings(),
+                clusterwide=True,
+                standalone=True,
+                liveness_endpoint=f"http://{host}:{health_port}/healthz",
+            )
+        finally:
+            await queue.close()
+
+
+async def _check_installation(kube: Kube) -> None:
+    """kopf looks for the CRD once. Without it the operator would seem healthy and do nothing."""
+    try:
+        installed = await kube.find(FINETUNEJOBS, None, UID_LABEL) is not None
+    except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        raise KubetuneError(f"cannot list FineTuneJobs: {error}") from None
+    if not installed:
+        raise KubetuneError("the cluster has no FineTuneJob CRD: install the chart, or apply crds/")

@@ -1,0 +1,125 @@
+"""The parts around `decide` that need no cluster: asking a trainer, the queue, the metrics and the command."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer, unused_port
+
+from kubetune_api.status import Status
+from kubetune_operator.metrics import Metrics
+from kubetune_operator.reconcile import ask
+from kubetune_operator.workqueue import WorkQueue
+
+REPORT = {"runId": "abc", "progress": {"step": 3, "loss": 1.5}}
+
+
+def asked(handler):
+    async def scenario():
+        async with RawTestServer(handler, host="127.0.0.1") as server, aiohttp.ClientSession() as http:
+            return await ask(http, "127.0.0.1", server.port)
+
+    return asyncio.run(scenario())
+
+
+def answering(text, status=200):
+    async def handler(_):
+        return web.Response(text=text, status=status)
+
+    return handler
+
+
+def test_a_trainer_is_asked_for_its_progress():
+    assert asked(answering(json.dumps(REPORT))).to_dict() == REPORT
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        answering("<html>"),
+        answering(json.dumps(REPORT), status=500),
+        answering('{"progress": {"loss": NaN}}'),
+        answering('{"progress": {"step": -1}}'),
+        answering(json.dumps({"progress": {"step": 10**30}})),
+        answering(json.dumps(REPORT | {"padding": "x" * 10**6})),
+    ],
+)
+def test_a_bad_answer_is_no_answer(handler):
+    assert asked(handler) is None
+
+
+def test_a_trainer_cannot_send_the_operator_elsewhere():
+    paths = []
+
+    async def redirect(request):
+        paths.append(request.path)
+        return web.Response(status=302, headers={"Location": "/elsewhere"})
+
+    assert (asked(redirect), paths) == (None, ["/progress"])
+
+
+def test_a_trainer_that_is_not_listening_yet():
+    async def scenario():
+        async with aiohttp.ClientSession() as http:
+            return await ask(http, "127.0.0.1", unused_port())
+
+    assert asyncio.run(scenario()) is None
+
+
+def test_the_queue_retries_and_loses_no_wake():
+    async def scenario():
+        calls, done = [], asyncio.Event()
+
+        async def reconcile(namespace, name, departed):
+            calls.append(departed)
+            if len(calls) == 1:
+                raise TimeoutError
+            if len(calls) == 2:
+                queue.wake(namespace, name, {"pod": 2})
+                await asyncio.sleep(0)
+                return 3600
+            if len(calls) == 3:
+                return 0
+            done.set()
+            return None
+
+        metrics = Metrics()
+        queue = WorkQueue(reconcile, metrics, first_retry_seconds=0)
+        queue.wake("team", "demo", {"pod": 1})
+        queue.wake("team", "demo")
+        await asyncio.wait_for(done.wait(), 60)
+        await queue.close()
+        return calls, metrics.registry.get_sample_value("kubetune_reconcile_errors_total")
+
+    assert asyncio.run(scenario()) == ([[{"pod": 1}], [{"pod": 1}], [{"pod": 2}], []], 1)
+
+
+def test_a_deleted_jobs_series_disappear():
+    metrics, labels = Metrics(), {"job_namespace": "team", "job_name": "demo", "reason": "OOMKilled"}
+
+    def values():
+        sample = metrics.registry.get_sample_value
+        return sample("kubetune_jobs", {"phase": "Running"}), sample("kubetune_job_restarts_total", labels)
+
+    metrics.remember("team", "demo", Status(phase="Running", restarts_by_reason={"OOMKilled": 2}))
+    assert values() == (1, 2)
+    metrics.forget("team", "demo")
+    assert values() == (0, None)
+
+
+def test_the_operator_needs_no_torch():
+    code = "import sys, kubetune_operator.main; print({'torch', 'kubetune_trainer'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_command_says_so_when_it_has_no_cluster(tmp_path):
+    code = "from kubetune.operator import operator; operator(['--trainer-image', 'trainer'])"
+    environment = {"KUBECONFIG": str(tmp_path / "absent")}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "KUBECONFIG" in done.stderr
+    assert "Traceback" not in done.stderr
