@@ -1,0 +1,52 @@
+# docker build --target operator -t kubetune-operator .
+# docker build --target trainer  -t kubetune-trainer  .     add --build-arg TORCH=cpu for a small image with no CUDA
+#
+# Dependencies come before the source, so that a change to the source rebuilds only the last layers.
+
+FROM python:3.11-slim AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# The base image has no bytecode, and a container that is not root cannot add it later.
+RUN useradd --uid 65532 --no-create-home --home-dir /tmp kubetune \
+ && python -m compileall -q -j 0 -x 'test|lib2to3' "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+
+FROM base AS builder
+RUN pip install hatchling
+WORKDIR /src
+COPY pyproject.toml hack/requirements.py ./
+RUN python requirements.py operator > operator.txt && python requirements.py trainer > trainer.txt
+COPY README.md LICENSE ./
+COPY api api
+COPY cli cli
+COPY operator operator
+COPY trainer trainer
+RUN hatchling build --target wheel --directory /wheel
+
+FROM base AS operator
+COPY constraints.txt /usr/src/
+COPY --from=builder /src/operator.txt /usr/src/
+RUN pip install -c /usr/src/constraints.txt -r /usr/src/operator.txt
+COPY --from=builder /wheel /usr/src/
+RUN pip install --no-deps --no-index /usr/src/*.whl
+USER 65532:65532
+EXPOSE 9401
+ENTRYPOINT ["kubetune", "operator"]
+
+FROM base AS trainer
+# cuda or cpu. With an empty TORCH_CPU_INDEX, pip looks for the CPU build wherever it is configured to look.
+ARG TORCH=cuda
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+COPY constraints.txt /usr/src/
+COPY --from=builder /src/trainer.txt /usr/src/
+RUN case "$TORCH" in \
+      cuda) ;; \
+      cpu) pip install --no-deps ${TORCH_CPU_INDEX:+--index-url "$TORCH_CPU_INDEX"} \
+             "$(grep '^torch==' /usr/src/constraints.txt)+cpu" ;; \
+      *) echo "TORCH must be cuda or cpu" >&2; false ;; \
+    esac \
+ && pip install -c /usr/src/constraints.txt -r /usr/src/trainer.txt
+COPY --from=builder /wheel /usr/src/
+RUN pip install --no-deps --no-index /usr/src/*.whl
+USER 65532:65532
+WORKDIR /workspace
+EXPOSE 9400
+ENTRYPOINT ["kubetune"]

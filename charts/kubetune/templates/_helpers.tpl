@@ -1,0 +1,14 @@
+{{- define "kubetune.name" -}}
+{{ .Release.Name | trunc 54 | trimSuffix "-" }}-operator
+{{- end }}
+
+{{- define "kubetune.selector" -}}
+app.kubernetes.io/name: kubetune
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "kubetune.labels" -}}
+{{ include "kubetune.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}

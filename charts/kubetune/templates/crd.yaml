@@ -1,0 +1,4 @@
+{{- /* Here and not in crds/, which Helm never upgrades. */ -}}
+{{- if .Values.crd.install }}
+{{ .Files.Get "files/finetunejobs.yaml" }}
+{{- end }}
