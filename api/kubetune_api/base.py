@@ -46,7 +46,9 @@ class Rule:
 class Section(Record):
     """Something that a user writes. It accepts what the API server accepts, and nothing else."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, validate_by_name=False)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, validate_by_name=False, validate_default=True
+    )
 
     rules: ClassVar[tuple[Rule, ...]] = ()
 

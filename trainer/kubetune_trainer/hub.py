@@ -8,7 +8,13 @@ from huggingface_hub import errors
 
 from kubetune_api.errors import InputError, KubetuneError, UnreachableError
 
-_UNREACHABLE = (ConnectionError, TimeoutError, errors.RevisionResolutionError, errors.LocalEntryNotFoundError)
+_UNREACHABLE = (
+    ConnectionError,
+    TimeoutError,
+    errors.HTTPError,
+    errors.RevisionResolutionError,
+    errors.LocalEntryNotFoundError,
+)
 
 
 def resolve_commit(field: str, repo: str, revision: str, repo_type: str = "model") -> str:
@@ -26,7 +32,7 @@ def loading(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         causes = list(_chain(error))
-        if any(_is_unreachable(cause) for cause in causes):
+        if _is_unreachable(causes):
             raise UnreachableError(f"{what.partition(':')[0]}: the Hub cannot be reached: {error}") from error
         if any(_is_machine_fault(cause) for cause in causes):
             raise
@@ -39,10 +45,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _is_unreachable(error: BaseException) -> bool:
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code >= 500 or error.response.status_code == 429
-    return isinstance(error, (*_UNREACHABLE, errors.HTTPError))
+def _is_unreachable(causes: list[BaseException]) -> bool:
+    for cause in causes:
+        if isinstance(cause, errors.HfHubHTTPError):
+            return cause.response.status_code >= 500 or cause.response.status_code == 429
+    return any(isinstance(cause, _UNREACHABLE) for cause in causes)
 
 
 def _is_machine_fault(error: BaseException) -> bool:

@@ -66,7 +66,9 @@ def export_checkpoint(directory: RunDirectory, step: int | None, output: Path) -
     if (record := directory.record()) is None:
         raise InputError(f"{directory.root} is not a run directory: it has no run.json")
     steps = directory.checkpoint_steps()
-    if not steps or (step := steps[-1] if step is None else step) not in steps:
+    if step is None:
+        step = max(steps, default=0)
+    if step not in steps:
         kept = ", ".join(map(str, steps)) or "none"
         raise InputError(f"{directory.root} has no such checkpoint. The steps that it keeps: {kept}")
     if damage := find_damage(directory, record.run_id, step):

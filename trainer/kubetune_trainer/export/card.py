@@ -1,4 +1,4 @@
-"""The model card. It holds no time and no path of the run, since model/ is the same whenever and wherever it is made."""
+"""The model card. It holds no time and no path of the run: model/ is the same whenever and wherever it is made."""
 
 import textwrap
 from pathlib import Path

@@ -1,11 +1,12 @@
-"""What a checkpoint holds. The rows, the learning rate and every random draw follow from the step, so they are not in it."""
+"""What a checkpoint holds. Rows, learning rate and random draws follow from the step, so they are not in it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from kubetune_api.errors import DivergedError
 from kubetune_trainer.optimizer import Optimizer
@@ -23,7 +24,8 @@ class State:
     history: History
 
     def save(self, folder: Path) -> None:
-        for name, tensors in {WEIGHTS: self.weights, OPTIMIZER: self.optimizer.tensors()}.items():
+        files: dict[str, Mapping[str, Tensor]] = {WEIGHTS: self.weights, OPTIMIZER: self.optimizer.tensors()}
+        for name, tensors in files.items():
             if spoiled := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
                 raise DivergedError(
                     f"training diverged by step {self.history.step}: {spoiled[0]} is no longer finite. "

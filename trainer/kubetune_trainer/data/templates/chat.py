@@ -7,6 +7,7 @@ marker: the reply is where the two renders differ.
 
 import re
 from datetime import date
+from functools import cache
 from os.path import commonprefix
 from typing import Any
 
@@ -17,8 +18,6 @@ from kubetune_trainer.data.conversation import Conversation, Message
 from kubetune_trainer.data.templates.base import Piece
 
 _MARKER = "kubetune0marker0f7c1"
-# Some templates write today's date. A run's tokens must not depend on the day on which it resumes.
-_TODAY = date(2025, 1, 1)
 _ADVICE = "Set data.template to plain or alpaca, or model.tokenizer to one with another chat template"
 
 
@@ -54,7 +53,7 @@ class ChatTemplate:
 
     def _span(self, conversation: Conversation, at: int, text: str) -> tuple[int, int]:
         head, tail = self._around(conversation, at)
-        start, end = len(commonprefix([head, text])), len(text) - len(tail)
+        start, end = len(commonprefix([head, text])), len(text) - len(tail)  # noqa: RUF071 (by character, as meant)
         if not text.endswith(tail) or end < start or self.stop_token in head[start:]:
             raise InputError(f"the chat template changes other turns along with message {at + 1}. {_ADVICE}")
         end_of_turn = self._end_of_turn.match(text, end) if self._closes_turns else None
@@ -70,9 +69,14 @@ class ChatTemplate:
         return parts[0], parts[1]
 
     def _render(self, messages: list[Message], tools: list[Any] | None) -> str:
+        template = _undated(self._tokenizer.get_chat_template(tools=tools))
         try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, strftime_now=_TODAY.strftime)
-            )
+            return str(self._tokenizer.apply_chat_template(messages, tools, chat_template=template, tokenize=False))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses the conversation: {error}") from None
+
+
+@cache
+def _undated(template: str) -> str:
+    """Some templates write today's date. A run's tokens must not depend on the day on which it resumes."""
+    return re.sub(r"""strftime_now\((['"])(.*?)\1\)""", lambda call: repr(date(2025, 1, 1).strftime(call[2])), template)

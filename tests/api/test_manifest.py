@@ -1,0 +1,113 @@
+"""Reading a manifest, and `kubetune validate`."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from kubetune_api.errors import InputError
+from kubetune_api.manifest import MAX_BYTES, load_manifest
+from kubetune_api.runid import run_id
+
+JOB = """\
+apiVersion: kubetune.io/v1alpha1
+kind: FineTuneJob
+metadata: {name: gsm8k, labels: {team: maths}}
+spec:
+  model: {name: team/model}
+  data:
+    train: [{path: train.jsonl}]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(text=JOB, *overrides):
+        (tmp_path / "job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_manifest(tmp_path / "job.yaml", overrides)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + JOB.replace("\n", "\r\n"),
+        JOB.encode("utf-16"),
+        f"---\n{JOB}---\n",
+        f"kind: Secret\n---\n{JOB}",
+        JOB + "  training:\n  adapter: {rank: 16.0}\nstatus: {observedGeneration: 1}\n",
+    ],
+)
+def test_a_manifest_as_people_save_it(load, text):
+    assert load(text) == load()
+
+
+def test_numbers_and_dates_are_read_as_kubectl_reads_them(load):
+    spec = load(JOB + "  training: {learningRate: 3e-4, maxSteps: 1e3}", "model.revision=2024-01-05").spec
+    assert (spec.training.learning_rate, spec.training.max_steps, spec.model.revision) == (0.0003, 1000, "2024-01-05")
+
+
+def test_the_learning_rate_follows_the_adapter(load):
+    assert (load().spec.learning_rate, load(JOB, "adapter.type=none").spec.learning_rate) == (2e-4, 2e-5)
+
+
+def test_overrides_reach_into_lists_and_absent_sections(load):
+    spec = load(JOB, "data.train[0].maxRows=5", "spec.adapter.targetModules=[a, b]", "data.train.0.path=a=b.csv").spec
+    assert (spec.data.train[0].max_rows, spec.data.train[0].path) == (5, "a=b.csv")
+    assert spec.adapter.target_modules == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (
+            JOB,
+            "training.learning_rate=1",
+            "spec.training.learning_rate: unknown field; the nearest known one is learningRate",
+        ),
+        (JOB, "data.train[0].pth=a", "spec.data.train[0].pth: unknown field; the nearest known one is path"),
+        (JOB, "training.batchSize=0", "spec.training.batchSize: Input should be greater than or equal to 1"),
+        (JOB, "training.batchSize=yes", "spec.training.batchSize: Input should be a valid integer"),
+        (JOB, "training.learningRate=.nan", "spec.training.learningRate: Input should be a finite number"),
+        (JOB, "model=gpt2", "spec.model: Input should be a mapping"),
+        (JOB, "model.name=", "spec.model.name: Field required"),
+        (JOB, "data.train[0].dataset=a/b", "spec.data.train[0].path: give exactly one of path and dataset"),
+        (JOB, "data.train[3].path=a", "--set data.train[3].path: the manifest has no such place"),
+        (JOB, "training.maxSteps", "expected field=value"),
+        (JOB.replace("gsm8k", "../up"), "task=sft", "metadata.name"),
+        (JOB + "  model: {name: other}", "task=sft", "job.yaml, line 8: model appears twice"),
+        (JOB + "\ttask: sft", "task=sft", "job.yaml, line 8"),
+        (f"{JOB}---\n{JOB}", "task=sft", "expected one FineTuneJob, found 2"),
+        ("", "task=sft", "expected one FineTuneJob, found 0"),
+    ],
+)
+def test_a_mistake_is_named(load, text, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text, override)
+
+
+def test_a_huge_file_is_refused(load):
+    with pytest.raises(InputError, match="at most 1,048,576 bytes"):
+        load(JOB + "#" * MAX_BYTES)
+
+
+def test_the_resolved_manifest_is_the_same_run_from_any_folder(load, tmp_path):
+    manifest = load(JOB, "model.revision='1234e5'", "training.epsilon=1e-6")
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/job.yaml").write_text(manifest.to_yaml())
+    again = load_manifest(tmp_path / "deep/job.yaml")
+    assert (run_id(again.spec), again.locate("train.jsonl")) == (run_id(manifest.spec), tmp_path / "train.jsonl")
+
+
+def test_validate_loads_no_heavy_library_and_exits_2_on_a_mistake(load, tmp_path):
+    def validate(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "kubetune", "validate", tmp_path / "job.yaml", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    expected, good, bad = run_id(load().spec), validate(), validate("--set", "adapter.rnk=1")
+    assert (good.returncode, good.stdout) == (0, f"gsm8k is valid. Run id: {expected}\n")
+    assert not re.search(r"\| +(torch|transformers|huggingface_hub|kopf|kubernetes)$", good.stderr, re.MULTILINE)
+    assert bad.returncode == 2
+    assert bad.stderr.endswith("spec.adapter.rnk: unknown field; the nearest known one is rank\n")

@@ -1,0 +1,186 @@
+"""Faults to inject into a `Command`. The product has no hook for them: they wrap its code or audit its calls."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kubetune_trainer.learner import Learner
+from kubetune_trainer.parallel.ddp import DataParallel
+
+_FILE_EVENTS = {"open", "os.chmod", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
+
+
+def power_cut():
+    os.killpg(0, signal.SIGKILL)
+
+
+def kill_this_process():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def terminate_this_process():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def terminate_the_command():
+    _signal_the_command(signal.SIGTERM)
+
+
+def press_ctrl_c():
+    _signal_the_command(signal.SIGINT, os.killpg)
+
+
+def _signal_the_command(number, send=os.kill):
+    """In a training process, it returns once the command has passed the signal on."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    send(os.getpgid(0), number)
+    if os.getpid() != os.getpgid(0):
+        os.read(reader, 1)
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@dataclass
+class Hold:
+    """Makes the file `flag`, and waits for the test to remove it."""
+
+    flag: Path
+
+    def __call__(self):
+        self.flag.write_text(str(os.getpid()))
+        while self.flag.exists():
+            time.sleep(0.02)
+
+
+@dataclass
+class MidStep:
+    """Acts on one rank, after the backward pass of a step and before its gradients are summed."""
+
+    step: int
+    action: object
+    rank: int = 0
+
+    def __call__(self):
+        take_step, finish, now = Learner.take_step, DataParallel.finish, {}
+
+        def watched_step(learner, step, rows):
+            now["here"] = (step, learner.world.rank) == (self.step, self.rank)
+            return take_step(learner, step, rows)
+
+        def watched_finish(strategy, *arguments):
+            if now["here"]:
+                self.action()
+            return finish(strategy, *arguments)
+
+        Learner.take_step, DataParallel.finish = watched_step, watched_finish
+
+
+@dataclass
+class MidEvaluation:
+    step: int
+    action: object
+
+    def __call__(self):
+        evaluate = Learner.evaluate
+
+        def watched(learner, step, *arguments):
+            if step == self.step:
+                self.action()
+            return evaluate(learner, step, *arguments)
+
+        Learner.evaluate = watched
+
+
+@dataclass
+class NanLoss:
+    step: int
+    rank: int
+
+    def __call__(self):
+        take_step, backward = Learner.take_step, DataParallel.backward
+
+        def watched(learner, step, rows):
+            if (step, learner.world.rank) == (self.step, self.rank):
+                DataParallel.backward = lambda strategy, loss: backward(strategy, loss * torch.nan)
+            return take_step(learner, step, rows)
+
+        Learner.take_step = watched
+
+
+@dataclass
+class AtFileOperation:
+    """Acts just before the `number`th operation under `folder` whose description contains `text`, counting from 1.
+
+    Every such operation, by any process of the command, is described on a line of `journal`.
+    """
+
+    folder: Path
+    number: int = 0
+    action: object = None
+    text: str = ""
+    journal: Path | None = None
+
+    def __call__(self):
+        count = multiprocessing.get_context("fork").Value("i", 0, lock=False)
+        journal = self.journal.open("w", buffering=1) if self.journal else None
+
+        def audit(event, arguments):
+            if event not in _FILE_EVENTS:
+                return
+            description = f"{event} {arguments}"
+            # A tree is removed by names that are relative to an open folder.
+            inside = str(self.folder) in description or (event in ("os.remove", "os.rmdir") and arguments[1] != -1)
+            if inside and self.text in description:
+                count.value += 1
+                if journal:
+                    print(description, file=journal)
+                if count.value == self.number:
+                    self.action()
+
+        sys.addaudithook(audit)
+
+
+@dataclass
+class Together:
+    faults: tuple
+
+    def __call__(self):
+        for fault in self.faults:
+            fault()
+
+
+@dataclass
+class KeepLogits:
+    """Saves what the live model computes when the loop ends, through the very path that it trained on."""
+
+    input_ids: list
+    path: Path
+
+    def __call__(self):
+        import numpy as np
+
+        from kubetune_trainer.data.rows import Row
+        from kubetune_trainer.loop import Loop
+
+        run = Loop.run
+
+        def watched(loop, *arguments):
+            complete, decoder = run(loop, *arguments), loop.learner.decoder
+            decoder.set_training(False)
+            with torch.no_grad():
+                ids = np.array(self.input_ids)
+                torch.save(decoder.head.logits(decoder.hidden_states([Row(ids, ids)])).cpu(), self.path)
+            return complete
+
+        Loop.run = watched

@@ -1,0 +1,74 @@
+"""As much of the Hub's HTTP interface as loading a model or a dataset needs, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions, self.down = {}, False
+
+    def push(self, repo, folder):
+        """Make a folder the main branch of a repository. Returns the commit."""
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.revisions[repo, "main"] = self.revisions[repo, commit] = commit, files
+        return commit
+
+
+@contextmanager
+def running_hub():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        route = re.fullmatch(r"(/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        if self.server.down:
+            return self._send(503)
+        if not route or (route[2], route[4] or "main") not in self.server.revisions:
+            return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
+        _, repo, verb, revision, name = route.groups()
+        commit, files = self.server.revisions[repo, revision or "main"]
+        listing = [{"type": "file", "path": n, "size": len(c), "oid": _hash(c)} for n, c in files.items()]
+        if verb in (None, "revision"):
+            return self._json({"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
+        if verb == "tree" and not name:
+            return self._json(listing)
+        if verb == "paths-info":
+            asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            return self._json([entry for entry in listing if entry["path"] in asked])
+        if verb == "resolve" and name in files:
+            return self._send(200, files[name], {"X-Repo-Commit": commit, "ETag": _hash(files[name])})
+        return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+    def _json(self, value):
+        self._send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+    def _send(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+def _hash(content):
+    return hashlib.sha1(content).hexdigest()

@@ -1,0 +1,119 @@
+"""Small jobs, and what they leave in a run directory."""
+
+import hashlib
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from kubetune_api.manifest import load_manifest
+from tests.support.commands import Command
+
+
+def document(**spec):
+    spec = {"model": {"name": "base"}, "data": {"train": [{"path": "train.jsonl"}]}} | spec
+    return {"apiVersion": "kubetune.io/v1alpha1", "kind": "FineTuneJob", "metadata": {"name": "job"}, "spec": spec}
+
+
+def sums(count, seed=0):
+    """Rows whose prompts and completions vary in length."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        terms = [draw.randrange(100) for _ in range(draw.randint(2, 6))]
+        completion = f"It is {sum(terms)}." + " Say the word again." * draw.randrange(4)
+        rows.append({"prompt": f"What is {' plus '.join(map(str, terms))}?", "completion": completion})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def digest(folder):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    assert files, f"{folder} is empty"
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+@dataclass
+class Run:
+    """A run directory."""
+
+    path: Path
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return [line for line in self.metrics if "split" not in line]
+
+    @property
+    def evaluations(self):
+        return [line for line in self.metrics if "split" in line]
+
+    @property
+    def result(self):
+        return json.loads((self / "result.json").read_text())
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in (self / "checkpoints").glob("*"))
+
+    def column(self, name):
+        return [line[name] for line in self.steps]
+
+    @property
+    def outcome(self):
+        """All that must be the same after any interruption."""
+        timeless = [{key: value for key, value in line.items() if key != "seconds"} for line in self.metrics]
+        exports = {name: digest(self / name) for name in self.result["exports"]}
+        return {"metrics": timeless, "exports": exports, "checkpoints": self.checkpoints[-1]}
+
+
+class Job:
+    """A manifest in a folder, with its rows beside it."""
+
+    def __init__(self, folder, model, rows=None, /, **spec):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.path = folder, folder / "job.yaml"
+        write_rows(folder / "train.jsonl", sums(10) if rows is None else rows)
+        spec["model"] = {"name": str(model), "dtype": "float32"} | spec.get("model", {})
+        spec["data"] = {"train": [{"path": "train.jsonl"}]} | spec.get("data", {})
+        spec["training"] = {"batchSize": 4, "learningRate": 1e-2} | spec.get("training", {})
+        self.path.write_text(yaml.safe_dump(document(**spec)))
+
+    @property
+    def manifest(self):
+        return load_manifest(self.path)
+
+    def run_at(self, name="run"):
+        return Run(self.folder / name)
+
+    def start(self, *arguments, output="run", **options):
+        arguments = ("--output", self.folder / output, "--metrics-port", 0, *arguments)
+        return Command("run", self.path, *arguments, **options)
+
+    def run(self, *arguments, output="run", **options):
+        self.start(*arguments, output=output, **options).expect(0)
+        return self.run_at(output)
+
+    def encoded(self, split="train"):
+        """The tokenised rows, and the tokenizer."""
+        from kubetune_trainer import inputs
+        from kubetune_trainer.data.splits import load_splits
+        from kubetune_trainer.model.base import Base
+        from kubetune_trainer.tasks import TASKS
+
+        manifest = self.manifest
+        pinned = inputs.pin(manifest)
+        base = Base(manifest, pinned)
+        rows = getattr(load_splits(manifest, pinned, TASKS[manifest.spec.task].encoder(manifest.spec, base)), split)
+        return [rows.read(index) for index in range(len(rows))], base.tokenizer

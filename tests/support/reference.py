@@ -1,0 +1,28 @@
+"""The plain way to compute what kubetune computes: stock transformers and peft, one padded row at a time."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def stock_model(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def stock_loss(model, rows, label_smoothing=0.0):
+    """The mean cross-entropy over the trained tokens of all rows."""
+    width = max(len(row.input_ids) for row in rows) + 2
+    total = 0
+    for row in rows:
+        length = len(row.input_ids)
+        input_ids, labels = torch.ones(1, width, dtype=torch.long), torch.full((width,), -100)
+        input_ids[0, :length], labels[:length] = torch.tensor(row.input_ids), torch.tensor(row.labels)
+        logits = model(input_ids=input_ids, attention_mask=(torch.arange(width) < length).long()[None]).logits[0]
+        total = total + torch.nn.functional.cross_entropy(
+            logits[:-1].float(), labels[1:], reduction="sum", label_smoothing=label_smoothing
+        )
+    return total / sum(int((row.labels[1:] != -100).sum()) for row in rows)
+
+
+@torch.no_grad()
+def stock_logits(model, input_ids):
+    return model.eval()(input_ids=torch.tensor([input_ids])).logits[0].float()

@@ -1,0 +1,69 @@
+"""Models and datasets by Hub id, with the real clients against a Hub on loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import datasets
+import pytest
+
+from tests.support.hub import running_hub
+from tests.support.jobs import sums
+from tests.support.models import save_tiny_model
+
+
+@pytest.fixture
+def hub():
+    with running_hub() as hub:
+        yield hub
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    """A fresh interpreter, since the clients read their settings when they are imported."""
+
+    def start(this, code):
+        env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "CUDA_VISIBLE_DEVICES": ""}
+        command = [sys.executable, "-m", "kubetune", "run", this.path, "--output", tmp_path / "run", "--metrics-port=0"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode == code, done.stderr
+        return done.stderr
+
+    return start
+
+
+def push_rows(hub, folder, rows):
+    datasets.Dataset.from_list(rows).to_parquet(folder / "test.parquet")
+    datasets.Dataset.from_list(sums(1)).to_parquet(folder / "train.parquet")
+    return hub.push("team/sums", folder)
+
+
+def test_hub_inputs_stay_pinned_when_their_branches_move(job, hub, run, tiny, tmp_path):
+    local = job(checkpoint={"every": 2}).run(output="local")
+    (tmp_path / "rows").mkdir()
+    model_commit, data_commit = hub.push("team/tiny", tiny()), push_rows(hub, tmp_path / "rows", sums(10))
+    this = job(base="team/tiny", data={"train": [{"dataset": "team/sums", "split": "test"}]}, checkpoint={"every": 2})
+    run(this, 0)
+    record, outcome = json.loads((tmp_path / "run/run.json").read_text()), this.run_at().outcome
+    assert (record["modelCommit"], record["datasetCommits"]) == (model_commit, {"team/sums@main": data_commit})
+    assert this.run_at().column("loss") == local.column("loss")
+    adapter = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("team/tiny", model_commit)
+
+    hub.push("team/tiny", save_tiny_model(tmp_path / "newer", initializer_range=0.2))
+    push_rows(hub, tmp_path / "rows", sums(10, seed=1))
+    for folder in ("hub", "run/model", "run/checkpoints/step-00000003"):
+        shutil.rmtree(tmp_path / folder)
+    assert "Resuming from step 2" in run(this, 0)
+    assert this.run_at().outcome == outcome
+
+
+def test_an_unknown_id_is_the_users_mistake(job, run):
+    assert "model.name: team/typo is no folder, and no model" in run(job(base="team/typo"), 2)
+
+
+def test_a_hub_that_is_down_is_worth_another_try(job, hub, run):
+    hub.down = True
+    assert "the Hub cannot be reached" in run(job(base="team/tiny"), 1)

@@ -1,0 +1,85 @@
+"""What a run shows while it trains."""
+
+import json
+import os
+import pty
+import socket
+import urllib.request
+from dataclasses import dataclass
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kubetune_api.records import Report
+from tests.support.commands import Command, eventually
+from tests.support.faults import Hold, MidStep
+
+
+def test_metrics_and_progress_are_served(job, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    this = job(data={"validationFraction": 0.2}, training={"epochs": 2}, checkpoint={"every": 2})
+    command = this.start("--metrics-port", port, "--processes", 2, fault=MidStep(3, Hold(tmp_path / "held")))
+    eventually((tmp_path / "held").exists)
+    metrics, report = (urllib.request.urlopen(f"http://127.0.0.1:{port}/{p}").read() for p in ("metrics", "progress"))
+    (tmp_path / "held").unlink()
+    command.expect(0)
+
+    run, report = this.run_at(), Report.model_validate_json(report)
+    series = {s.name: s.value for family in text_string_to_metric_families(metrics.decode()) for s in family.samples}
+    assert series["kubetune_train_step"] == series["kubetune_checkpoint_step"] == report.checkpoint.step == 2
+    assert series["kubetune_train_planned_steps"] == report.progress.total_steps == 4
+    assert series["kubetune_train_loss"] == report.progress.loss == run.steps[1]["loss"]
+    assert series["kubetune_train_learning_rate"] == run.steps[1]["learningRate"]
+    assert series["kubetune_train_gradient_norm"] == run.steps[1]["gradNorm"]
+    assert series["kubetune_train_tokens_total"] == sum(run.column("tokens")[:2])
+    assert series["kubetune_eval_loss"] == report.progress.eval_loss == run.evaluations[0]["loss"]
+    assert series["kubetune_checkpoint_size_bytes"] == sum(p.stat().st_size for p in run.path.glob("*/*0002/*"))
+    assert series["kubetune_train_model_flops_utilization_ratio"] > 0
+    assert series["kubetune_train_memory_peak_bytes"] > 2**20
+
+
+def test_a_taken_port_does_not_stop_training(job):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Metrics are off" in job().start("--metrics-port", taken.getsockname()[1]).expect(0).err
+
+
+def test_plain_lines_when_there_is_no_terminal(job):
+    log = job().start("--processes", 2).expect(0).err
+    assert log.count("step 3/3: loss ") == 1
+    assert "\x1b" not in log
+
+
+@dataclass
+class OnTerminal:
+    name: str
+
+    def __call__(self):
+        os.dup2(os.open(self.name, os.O_WRONLY | os.O_NOCTTY), 2)
+
+
+def test_a_bar_on_a_terminal(job):
+    screen, terminal = pty.openpty()
+    command, shown = job().start(fault=OnTerminal(os.ttyname(terminal)), env={"TERM": "xterm"}), b""
+    while b"Exporting" not in shown:
+        shown += os.read(screen, 4096)
+    command.expect(0)
+    assert "━" in shown.decode(errors="ignore")
+    assert b"step 3/3: loss" not in shown
+
+
+def test_preview_marks_what_is_trained_and_shows_text_as_text(job):
+    this = job([{"prompt": "[bold]a :smile:\x1b[2J", "completion": "b"}], data={"template": "plain"})
+    shown = Command("preview", this.path).expect(0).out
+    assert "<s>[bold]a :smile:\\x1b[2J⟦b</s>⟧" in shown
+    assert "train: 1 rows" in shown
+
+
+@pytest.mark.parametrize(("arguments", "count"), [((), 10), (("--rows", 2), 2)])
+def test_preview_as_json_is_in_file_order(job, arguments, count):
+    this = job()
+    lines = [
+        json.loads(line) for line in Command("preview", this.path, "--json", *arguments).expect(0).out.splitlines()
+    ]
+    rows, _ = this.encoded()
+    assert lines == [{"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()} for row in rows[:count]]
