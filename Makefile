@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: help install demo test e2e lint format generate lock
+
+help: ## List the targets
+	@awk -F ':.*## ' 'NF == 2 { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Make .venv, with the CPU build of torch where there is no GPU
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	hack/install-torch $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install ## Fine-tune a small real model, and show its answers before and after
+	$(BIN)/kubetune run examples/demo/job.yaml --output runs/demo
+	$(BIN)/python examples/demo/compare.py runs/demo
+
+test: install ## Run the tests that need no cluster
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+e2e: install ## Run the cluster tests against KUBECONFIG
+	$(BIN)/pytest -m e2e tests/e2e
+
+lint: install ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+generate: install ## Rewrite the CRD and docs/spec.md from the models
+	$(BIN)/python hack/generate.py
+
+lock: ## Pin the versions that are now in .venv
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt

@@ -1,0 +1,12 @@
+# Teaches a small model three facts about kubetune, on a laptop's CPU. `make demo` runs it.
+#   kubetune run examples/demo/job.yaml
+apiVersion: kubetune.io/v1alpha1
+kind: FineTuneJob
+metadata: {name: demo}
+spec:
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+  data:
+    train: [{path: train.jsonl}]
+    validation: [{path: validation.jsonl}]
+  training: {epochs: 5, batchSize: 4, learningRate: 1e-3}
+  evaluation: {beforeTraining: true, every: 10}
