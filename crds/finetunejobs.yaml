@@ -1156,6 +1156,7 @@ spec:
                 - nodes
                 - claimName
                 - specHash
+                - exportHash
                 properties:
                   name:
                     description: Its name.
@@ -1174,6 +1175,9 @@ spec:
                     type: string
                   specHash:
                     description: A hash of the settings that they were given.
+                    type: string
+                  exportHash:
+                    description: A hash of the export section alone. A job that has succeeded runs again when that changes.
                     type: string
                   uid:
                     description: Its uid, once it has been seen. From then on it is never created again.

@@ -69,6 +69,8 @@ class Child(Record):
     """The claim that they mount."""
     spec_hash: str
     """A hash of the settings that they were given."""
+    export_hash: str
+    """A hash of the export section alone. A job that has succeeded runs again when that changes."""
     uid: str | None = None
     """Its uid, once it has been seen. From then on it is never created again."""
     pod_uids: Annotated[list[str], Field(max_length=1000)] = []

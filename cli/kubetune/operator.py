@@ -30,18 +30,15 @@ def operator(
     health_port: int,
 ) -> None:
     """Run the FineTuneJobs of a cluster. The Helm chart starts this."""
-    from kubetune_api.errors import KubetuneError
-
     try:
         from kubetune_operator.main import run
         from kubetune_operator.settings import Settings
     except ModuleNotFoundError as error:
-        raise click.ClickException(f"{error.name} is missing: install kubetune with its operator extra") from None
+        raise click.ClickException(
+            f"{error.name} is missing. In the checkout, run: pip install '.[operator]'"
+        ) from None
 
     settings = Settings(
         trainer_image=trainer_image, service_accounts=frozenset(service_accounts), poll_seconds=poll_seconds
     )
-    try:
-        run(settings, host=host, metrics_port=metrics_port, health_port=health_port)
-    except KubetuneError as error:
-        raise click.ClickException(str(error)) from None
+    run(settings, host=host, metrics_port=metrics_port, health_port=health_port)

@@ -68,6 +68,10 @@ def spec_hash(spec: Spec) -> str:
     return digest(json.dumps(values, sort_keys=True))
 
 
+def export_hash(spec: Spec) -> str:
+    return digest(spec.export.model_dump_json(exclude_defaults=True))
+
+
 def _gave_up(ending: Ending) -> Why:
     if ending.cause == "Fatal":
         return Why(ending.reason, ending.message)
@@ -233,8 +237,11 @@ class _Pass:
         if self.status.run_id != run_id(spec) or moved:
             self._set(run_id=run_id(spec), progress=None, checkpoint=None, model=None)
             self._set(start_time=None, completion_time=None, failures=0)
+        elif self.status.model:
+            if record and record.export_hash != export_hash(spec):
+                self._set(model=None, completion_time=None)
         elif self.status.phase == "Failed" and self.status.observed_generation != self.seen.job.generation:
-            self._set(failures=0, completion_time=self.status.completion_time if self.status.model else None)
+            self._set(failures=0, completion_time=None)
 
     def _backend(self) -> BackendName | Why:
         for name in BACKENDS:
@@ -260,6 +267,7 @@ class _Pass:
             nodes=self.cluster.nodes,
             claim_name=storage.claim_name(self.job, self.cluster),
             spec_hash=spec_hash(spec),
+            export_hash=export_hash(spec),
         )
         self._set(attempt=attempt, child=record, start_time=self.status.start_time or self.now)
         self._create(record)

@@ -82,8 +82,8 @@ async def connect() -> AsyncIterator[Kube]:
     """Log in as the pod's ServiceAccount, or outside a cluster as KUBECONFIG says."""
     configuration = client.Configuration()
     try:
-        config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+        config.load_incluster_config(configuration)
     except config.ConfigException:
-        await config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+        await config.load_kube_config(client_configuration=configuration)
     async with client.ApiClient(configuration) as api:
         yield Kube(api)

@@ -60,4 +60,4 @@ Action = Create | Patch | Delete
 
 def quantity(value: int | str) -> Decimal:
     """The number that 500m or 16Gi stands for."""
-    return Decimal(parse_quantity(value))  # type: ignore[no-untyped-call]
+    return Decimal(parse_quantity(value))

@@ -12,7 +12,6 @@ from kubetune_operator.identity import Identity
 from tests.e2e.pytorchjob_controller import webhook_objections
 from tests.operator.manifests import EVERY_CLUSTER_FIELD, manifest
 
-SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 LABEL = "[a-z0-9]([-a-z0-9]{0,70}[a-z0-9])?"
 NAMES = st.from_regex(rf"{LABEL}(\.{LABEL}){{0,2}}", fullmatch=True) | st.just("9" * 231 + "." + "a" * 21)
 
@@ -80,7 +79,7 @@ def test_the_users_own_shared_memory_replaces_ours():
         assert [mount["name"] for mount in mounts if mount["mountPath"] == "/dev/shm"] == [expected]
 
 
-@SEEDED
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(text=st.text(min_size=1) | st.just("$(HOME) `id` \x85\u2028😀"), rate=st.floats(1e-12, 1e20))
 def test_the_trainer_reads_the_very_job_that_was_applied(tmp_path, text, rate):
     cluster = {"env": [{"name": "TOKEN", "value": "a secret"}]}
@@ -91,7 +90,6 @@ def test_the_trainer_reads_the_very_job_that_was_applied(tmp_path, text, rate):
     assert (read.name, str(read.base_dir), read.spec) == ("demo", "/workspace", attempt(**changes).spec)
 
 
-@SEEDED
 @given(name=NAMES, number=st.sampled_from([1, 2**31 - 1]))
 def test_every_job_name_gives_valid_names(name, number):
     subject = attempt(name, number, cluster={"nodes": 1000})

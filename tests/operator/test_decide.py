@@ -168,6 +168,12 @@ def test_applying_a_finished_job_again_trains_nothing(world, edit):
     assert (world.settle().status.phase, world.status.attempt, world.status.observed_generation) == ("Succeeded", 1, 2)
 
 
+def test_a_finished_job_exports_again_when_asked_for_another_export(world):
+    world.finish()
+    world.settle().edit(export={"dtype": "float16"})
+    assert (world.settle().status.phase, world.status.model, world.status.checkpoint.step) == ("Running", None, 100)
+
+
 # Losing an attempt
 
 LOSSES = {

@@ -99,4 +99,4 @@ class Chaos(RuleBasedStateMachine):
 
 
 TestChaos = Chaos.TestCase
-TestChaos.settings = settings(max_examples=100, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+TestChaos.settings = settings(max_examples=100, stateful_step_count=30)

@@ -117,9 +117,9 @@ def test_the_operator_needs_no_torch():
 
 
 def test_the_command_says_so_when_it_has_no_cluster(tmp_path):
-    code = "from kubetune.operator import operator; operator(['--trainer-image', 'trainer'])"
+    command = [sys.executable, "-m", "kubetune", "operator", "--trainer-image", "trainer"]
     environment = {"KUBECONFIG": str(tmp_path / "absent")}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 1
     assert "KUBECONFIG" in done.stderr
     assert "Traceback" not in done.stderr

@@ -1158,6 +1158,7 @@ spec:
                 - nodes
                 - claimName
                 - specHash
+                - exportHash
                 properties:
                   name:
                     description: Its name.
@@ -1176,6 +1177,9 @@ spec:
                     type: string
                   specHash:
                     description: A hash of the settings that they were given.
+                    type: string
+                  exportHash:
+                    description: A hash of the export section alone. A job that has succeeded runs again when that changes.
                     type: string
                   uid:
                     description: Its uid, once it has been seen. From then on it is never created again.
