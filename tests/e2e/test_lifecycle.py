@@ -1,0 +1,133 @@
+"""What a user does to a job, and what goes wrong with one."""
+
+import pytest
+
+from tests.e2e.cluster import eventually, ready
+from tests.support.jobs import write_rows
+
+pytestmark = pytest.mark.e2e
+
+# Python cannot start with this, so the pod ends at once, with no result.
+BROKEN = {"env": [{"name": "PYTHONHOME", "value": "/nowhere"}]}
+
+
+def until_reason(job, reason):
+    return ready(job.until(lambda status: ready(status)["reason"] == reason))["message"]
+
+
+def test_bad_data_fails_at_once_in_the_trainers_words(backend, submit, volume, tmp_path):
+    volume.upload(write_rows(tmp_path / "rows", [{"colour": "red"}]), "colours.jsonl")
+    job = submit(
+        f"bad-{backend}", data={"train": [{"path": "colours.jsonl"}]}, cluster={"nodes": 2, "backend": backend}
+    )
+    status = job.until_phase("Failed")
+    job.namespace.kubectl("wait", "ftj", job.name, "--for=condition=Failed", "--timeout=60s")
+    assert (status["attempt"], status["restarts"], status["lastFailure"]["reason"]) == (1, 0, "InvalidInput")
+    assert "colours.jsonl" in ready(status)["message"]
+    assert ("Warning", "InvalidInput") in job.events()
+    logs = "".join(job.namespace.kubectl("logs", pod) for pod in job.pod_names())
+    assert ready(status)["message"] in logs
+
+
+def test_suspend_resume_edit_and_revert(submit, volume):
+    job = submit("edited")
+    first = job.until_past(0)["runId"]
+
+    job.edit(suspend=True)
+    status = job.until_phase("Suspended")
+    saved = status["checkpoint"]["step"]
+    assert saved == status["progress"]["step"] > 0
+    eventually(lambda: job.pod_names() == [])
+
+    job.edit(suspend=False)
+    reached = job.until_past(saved)["progress"]["step"]
+    assert f"Resuming from step {saved} of" in job.namespace.kubectl("logs", *job.pod_names())
+
+    job.edit(training={"seed": 7})
+    second = job.until(lambda status: status["runId"] != first and "progress" in status)["runId"]
+    assert "seed: 7" in volume.read(f"/workspace/{job.name}/{second}/job.yaml")
+
+    job.edit(training={"seed": 42})
+    status = job.until(lambda status: status["runId"] == first and "checkpoint" in status)
+    assert status["checkpoint"]["step"] >= reached
+    assert (status["attempt"], status["restarts"]) == (4, 0)
+
+
+def test_a_pod_that_vanishes_while_the_operator_is_down(backend, submit, operator):
+    job = submit(f"vanished-{backend}", cluster={"backend": backend})
+    job.until_phase("Running")
+    operator.scale(0)
+    try:
+        job.namespace.kubectl("delete", "pod", *job.pod_names(), "--force")
+    finally:
+        operator.scale(1)
+    status = job.until(lambda status: (status["attempt"], status["phase"]) == (2, "Running"))
+    assert (status["restartsByReason"], status["failures"]) == ({"PodDeleted": 1}, 0)
+    assert [pod for pod in job.find("pods", attempt=1) if pod["status"]["phase"] in ("Pending", "Running")] == []
+
+
+def test_crashes_use_up_the_restarts_and_an_edit_tries_again(backend, submit):
+    job = submit(f"crash-{backend}", cluster={"backend": backend, "maxRestarts": 1} | BROKEN)
+    status = job.until_phase("Failed")
+    assert (ready(status)["reason"], status["attempt"]) == ("TooManyFailures", 2)
+    assert status["restartsByReason"] == {"Crashed": 1}
+    eventually(lambda: job.pod_names(attempt=1) == [])
+    assert "PYTHONHOME" in job.namespace.kubectl("logs", *job.pod_names(attempt=2))
+
+    job.edit(cluster={"env": []})
+    assert job.until_phase("Running")["attempt"] == 3
+
+
+def test_auto_prefers_a_pytorchjob_and_the_longest_name_works(submit, kubeflow):
+    job = submit("9." + "x" * 251, training={"maxSteps": 2})
+    status = job.until_phase("Succeeded")
+    assert status["child"]["backend"] == ("pytorchjob" if kubeflow else "job")
+
+    job.edit(checkpoint={"keep": 5})
+    assert job.until_phase("Succeeded")["attempt"] == 1
+
+
+@pytest.mark.parametrize("delete_with_job", [False, True])
+def test_the_jobs_own_claim(submit, namespace, delete_with_job):
+    storage = {"claimName": None, "size": "1Gi", "deleteWithJob": not delete_with_job}
+    job = submit(
+        f"claim-{delete_with_job}".lower(), cluster={"backend": "job", "maxRestarts": 0, "storage": storage} | BROKEN
+    )
+    assert job.until_phase("Failed")["lastFailure"]["reason"] == "Crashed", "the pod got as far as running"
+
+    def claim():
+        return namespace.get("pvc", f"{job.name}-workspace")
+
+    job.edit(suspend=True, cluster={"storage": {"deleteWithJob": delete_with_job}})
+    eventually(lambda: bool(claim()["metadata"].get("ownerReferences")) == delete_with_job)
+    job.delete()
+    eventually(lambda: job.pod_names() == [] and (claim() is None) == delete_with_job)
+
+
+def test_each_obstacle_is_explained(submit, namespace):
+    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "token"}}}
+    job = submit("held-up", cluster={"backend": "job", "serviceAccountName": "admin"})
+    assert "trainer.serviceAccounts" in until_reason(job, "ServiceAccountNotPermitted")
+
+    job.edit(cluster={"serviceAccountName": "default", "storage": {"claimName": "absent"}})
+    assert "no claim absent" in until_reason(job, "ClaimNotFound")
+
+    job.edit(cluster={"storage": {"claimName": "workspace"}, "envFrom": [{"secretRefs": {"name": "absent"}}]})
+    assert "secretRefs" in until_reason(job, "InvalidSpec")
+
+    job.edit(cluster={"envFrom": [], "nodeSelector": {"pool": "absent"}})
+    assert "selector" in until_reason(job, "Unschedulable")
+
+    job.edit(cluster={"nodeSelector": None, "env": [secret]})
+    assert 'secret "absent" not found' in until_reason(job, "CreateContainerConfigError")
+
+
+def test_a_quota_holds_a_job_until_it_is_lifted(submit, namespace):
+    namespace.kubectl("create", "quota", "no-jobs", "--hard=count/jobs.batch=0")
+    try:
+        eventually(lambda: namespace.get("quota", "no-jobs").get("status", {}).get("used"))
+        job = submit("over-quota", cluster={"backend": "job"})
+        assert "exceeded quota" in until_reason(job, "Forbidden")
+    finally:
+        namespace.kubectl("delete", "quota", "no-jobs")
+    assert job.until_phase("Running")["attempt"] == 1
