@@ -29,9 +29,10 @@ def exported(pod: Pod, run_dir: str) -> str | None:
     result = pod.exit.result if pod.exit else None
     if pod.node != 0 or result is None or result.outcome != "Succeeded":
         return None
-    return next(
-        (path for name in ("model", "adapter") if (path := f"{run_dir}/{name}") == result.exports.get(name)), None
-    )
+    for name in ("model", "adapter"):
+        if result.exports.get(name) == f"{run_dir}/{name}":
+            return result.exports[name]
+    return None
 
 
 def find_ending(

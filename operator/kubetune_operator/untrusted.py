@@ -6,7 +6,7 @@ from typing import Final, TypeVar
 from pydantic import ValidationError
 
 from kubetune_api.records import Report, Result
-from kubetune_api.spec.cluster import ClusterSpec
+from kubetune_api.spec.cluster import WORKSPACE, ClusterSpec
 
 MAX_REPORT_BYTES: Final = 16384
 MAX_MESSAGE_LENGTH: Final = 1024  # the most that an event holds
@@ -30,8 +30,9 @@ def reason(word: str) -> str:
 def message(text: str, cluster: ClusterSpec) -> str:
     """Text that is fit for a status: short, with no terminal escapes and no value from the job's environment."""
     for variable in cluster.env:
-        if variable.value and len(variable.value) >= _SHORTEST_SECRET:
-            text = text.replace(variable.value, f"${variable.name}")
+        value = variable.value or ""
+        if len(value) >= _SHORTEST_SECRET and not value.startswith(WORKSPACE):  # messages name folders there
+            text = text.replace(value, f"${variable.name}")
     text = "".join(character if character.isprintable() or character == "\n" else " " for character in text)
     return text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[: MAX_MESSAGE_LENGTH - 3]}..."
 

@@ -308,6 +308,12 @@ def test_a_pods_words_are_made_fit_for_a_status():
     assert "hunter2" not in f"{world.job['status']} {world.events}"
 
 
+def test_a_folder_in_the_environment_is_no_secret():
+    world = World(cluster={"env": [{"name": "TMPDIR", "value": "/workspace"}]}).settle()
+    world.finish()
+    assert f"{world.run_dir}/model" in world.settle().ready.message
+
+
 # Suspending and editing
 
 
