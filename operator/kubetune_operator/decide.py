@@ -270,6 +270,8 @@ class _Pass:
             export_hash=export_hash(spec),
         )
         self._set(attempt=attempt, child=record, start_time=self.status.start_time or self.now)
+        if self.seen.claim is None:  # what was saved has gone with the last claim
+            self._set(progress=None, checkpoint=None)
         self._create(record)
         self.events.append(Event(self._starting(record)))
         return self._starting(record)
@@ -289,7 +291,9 @@ class _Pass:
         """Remove the attempts that are over, but for the latest and the last one lost: their logs may be wanted."""
         record, failure, attempt = self.status.child, self.status.last_failure, self.status.attempt
         over = attempt if record and record.stopped else attempt - 1
-        kept = (attempt, failure.attempt if failure else None)
+        kept = [attempt, failure.attempt if failure else None]
+        if storage.is_going(self.seen.claim) and not self.status.completion_time:
+            kept = []  # even a pod that has ended holds its claim, and the next attempt waits for a new one
         stale = [
             Delete(BACKENDS[child.backend].resource, child.name)
             for child in self.seen.children

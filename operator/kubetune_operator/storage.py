@@ -12,6 +12,10 @@ def claim_name(job: Identity, cluster: ClusterSpec) -> str:
     return cluster.storage.claim_name or job.claim_name
 
 
+def is_going(claim: Object | None) -> bool:
+    return claim is not None and "deletionTimestamp" in claim["metadata"]
+
+
 def obstacle(job: Identity, cluster: ClusterSpec, claim: Object | None) -> Why | None:
     """Why the pods cannot use the claim. It need not be bound: some classes wait for the first pod."""
     storage, name = cluster.storage, claim_name(job, cluster)
@@ -19,7 +23,7 @@ def obstacle(job: Identity, cluster: ClusterSpec, claim: Object | None) -> Why |
         message = f"There is no claim {name}. Create it, or correct cluster.storage.claimName."
         return Why("ClaimNotFound", message) if storage.claim_name else None
     others = [owner for owner in _owners(claim) if owner["kind"] == job.reference["kind"] and owner["uid"] != job.uid]
-    if "deletionTimestamp" in claim["metadata"] or (others and not storage.claim_name):
+    if is_going(claim) or (others and not storage.claim_name):
         return Why("ClaimDeleted", f"Claim {name} is being deleted.")
     if not storage.claim_name and not _is_ours(claim):
         message = f"Claim {name} was not made by kubetune. To use it, name it in cluster.storage.claimName."

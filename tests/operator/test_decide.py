@@ -391,6 +391,23 @@ def test_the_claim_grows_and_never_shrinks(world, size, expected):
     assert world.settle().claim["spec"]["resources"]["requests"]["storage"] == expected
 
 
+def test_a_job_lets_go_of_a_deleted_claim_and_starts_afresh(world):
+    crash(world, step=10)
+    world.edit(cluster={"storage": {"storageClassName": "fast"}})
+    assert world.settle().outlook == ("Pending", "ClaimConflict")
+    assert world.pods, "the logs of the failure are kept"
+    world.claim["metadata"]["deletionTimestamp"] = world.now.isoformat()
+    assert (world.settle().outlook, world.pods) == (("Pending", "ClaimDeleted"), {})
+    world.claim = None
+    assert (world.settle().status.phase, world.status.checkpoint, world.status.progress) == ("Running", None, None)
+
+
+def test_a_finished_job_holds_on_to_its_claim(world):
+    world.finish()
+    world.settle().claim["metadata"]["deletionTimestamp"] = world.now.isoformat()
+    assert len(world.settle().pods) == 2
+
+
 @pytest.mark.parametrize(
     ("metadata", "spec", "reason"),
     [
