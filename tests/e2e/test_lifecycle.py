@@ -25,7 +25,9 @@ def test_bad_data_fails_at_once_in_the_trainers_words(backend, submit, volume, t
     assert (status["attempt"], status["restarts"], status["lastFailure"]["reason"]) == (1, 0, "InvalidInput")
     assert "colours.jsonl" in ready(status)["message"]
     assert ("Warning", "InvalidInput") in job.events()
-    logs = "".join(job.namespace.kubectl("logs", pod) for pod in job.pod_names())
+    # The pod that was slower to fail may be deleted by its controller.
+    kept = [pod["metadata"]["name"] for pod in job.find("pods") if "deletionTimestamp" not in pod["metadata"]]
+    logs = "".join(job.namespace.kubectl("logs", pod) for pod in kept)
     assert ready(status)["message"] in logs
 
 
@@ -34,7 +36,7 @@ def test_suspend_resume_edit_and_revert(submit, volume):
     first = job.until_past(0)["runId"]
 
     job.edit(suspend=True)
-    status = job.until_phase("Suspended")
+    status = job.until(lambda status: status["phase"] == "Suspended" and "checkpoint" in status)
     saved = status["checkpoint"]["step"]
     assert saved == status["progress"]["step"] > 0
     eventually(lambda: job.pod_names() == [])
