@@ -46,6 +46,8 @@ RUN case "$TORCH" in \
  && pip install -c /usr/src/constraints.txt -r /usr/src/trainer.txt
 COPY --from=builder /wheel /usr/src/
 RUN pip install --no-deps --no-index /usr/src/*.whl
+# GKE mounts the GPU driver here and does not tell the linker. NVIDIA's own images set the same path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 65532:65532
 WORKDIR /workspace
 EXPOSE 9400
