@@ -65,7 +65,32 @@ spec:
             - model
             - data
             x-kubernetes-validations:
-            - rule: self.export.merged || self.adapter.type != 'none'
+            - rule: '!(has(self.adapter.type) ? self.adapter.type == ''none'' : self.model.fromScratch && !has(self.relora))
+                || self.adapter.rank == 16 && self.adapter.alpha == 32.0 && self.adapter.dropout == 0.0 && !has(self.adapter.targetModules)
+                && self.adapter.loraPlusRatio == 1.0 && !self.adapter.trainEmbeddings && !has(self.adapter.from)'
+              message: with no adapter (type none, the default with model.fromScratch) the other adapter settings do not apply
+              fieldPath: .adapter.type
+            - rule: 'self.model.quantization == ''none'' || !(has(self.adapter.type) ? self.adapter.type == ''none'' : self.model.fromScratch
+                && !has(self.relora)) || size(self.model.train) > 0'
+              message: 'quantised weights cannot train: choose an adapter, or name what trains in model.train'
+              fieldPath: .model.quantization
+            - rule: '!has(self.adapter.from) || !self.model.fromScratch'
+              message: an existing adapter means nothing on the random weights of model.fromScratch
+              fieldPath: .adapter.from
+            - rule: '!has(self.relora) || !has(self.adapter.type) || !(self.adapter.type in [''none'', ''adalora''])'
+              message: relora merges an adapter and starts it again, which cannot be done with none or with adalora's pruning
+              fieldPath: .relora
+            - rule: '!has(self.relora) || !has(self.adapter.moraType) || self.adapter.moraType <= self.relora.moraTypes'
+              message: 'under relora, moraType must be in the cycle: 1 to relora.moraTypes. Type 6 cannot be cycled'
+              fieldPath: .adapter.moraType
+            - rule: '!has(self.relora) || self.relora.moraTypes == 2 || (has(self.adapter.type) && self.adapter.type == ''mora'')'
+              message: moraTypes applies only to adapter.type mora
+              fieldPath: .relora.moraTypes
+            - rule: '!has(self.relora) || !has(self.training.warmupSteps) || self.training.warmupSteps <= self.relora.every'
+              message: the first warm-up must end by the first merge, at relora.every
+              fieldPath: .training.warmupSteps
+            - rule: 'self.export.merged || !(has(self.adapter.type) ? self.adapter.type == ''none'' : self.model.fromScratch
+                && !has(self.relora))'
               message: 'nothing would be exported: adapter.type none leaves only a merged model'
               fieldPath: .export.merged
             - rule: size(self.data.validation) > 0 || self.data.validationFraction > 0.0 || !has(self.evaluation.every) &&
@@ -84,9 +109,17 @@ spec:
                 type: object
                 required:
                 - name
+                x-kubernetes-validations:
+                - rule: self.specialTokens.all(role, role in ['bos_token', 'eos_token', 'pad_token', 'unk_token', 'sep_token',
+                    'cls_token', 'mask_token'])
+                  message: the roles are bos_token, eos_token, pad_token, unk_token, sep_token, cls_token, mask_token
+                  fieldPath: .specialTokens
+                - rule: '!(self.name in [''llama-250m'', ''llama-1b'']) || self.fromScratch && has(self.tokenizer)'
+                  message: 'llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer'
+                  fieldPath: .name
                 properties:
                   name:
-                    description: A Hub id or a folder.
+                    description: A Hub id or a folder. With fromScratch also a config file, llama-250m or llama-1b.
                     type: string
                     minLength: 1
                     maxLength: 4096
@@ -101,6 +134,10 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 4096
+                  fromScratch:
+                    description: Start from random weights, with the tokenizer's vocabulary.
+                    type: boolean
+                    default: false
                   config:
                     description: 'Overrides of the model''s config, such as {attention_dropout: 0.1}.'
                     type: object
@@ -115,6 +152,58 @@ spec:
                     - float32
                     - bfloat16
                     default: auto
+                  quantization:
+                    description: Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or
+                      in 8.
+                    type: string
+                    enum:
+                    - none
+                    - nf4
+                    - int8
+                    default: none
+                  specialTokens:
+                    description: 'Tokens by role, such as {pad_token: "<pad>"}. The embedding rows of new ones are trained
+                      and exported.'
+                    type: object
+                    additionalProperties:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxProperties: 16
+                    default: {}
+                  extraTokens:
+                    description: Ordinary tokens to add. Their embedding rows are trained and exported.
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 4096
+                    default: []
+                  weights:
+                    description: A safetensors file, or a folder of them, to load over the model. A key that matches nothing
+                      is an error.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  train:
+                    description: Parts of parameter names to train in full. With no adapter, these alone train.
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 256
+                    default: []
+                  freeze:
+                    description: Parts of parameter names not to train, the adapter's included. It wins over train.
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 256
+                    default: []
                   trustRemoteCode:
                     description: Run the Python code that comes with the model.
                     type: boolean
@@ -123,30 +212,47 @@ spec:
                 description: What is trained.
                 type: object
                 x-kubernetes-validations:
-                - rule: self.type != 'none' || self.rank == 16 && self.alpha == 32.0 && self.dropout == 0.0 && !has(self.targetModules)
-                  message: none trains every weight, so rank, alpha, dropout and targetModules do not apply
+                - rule: '!has(self.moraType) || has(self.type) && self.type == ''mora'''
+                  message: moraType applies only to type mora
+                  fieldPath: .moraType
+                - rule: self.loraPlusRatio == 1.0 || !has(self.type) || self.type != 'mora'
+                  message: LoRA+ needs a B matrix, which mora does not have
+                  fieldPath: .loraPlusRatio
+                - rule: has(self.type) && self.type == 'adalora' || self.adaloraEvery == 1 && !has(self.adaloraInitialRank)
+                    && !has(self.adaloraWarmupSteps) && !has(self.adaloraFinalSteps)
+                  message: the adalora settings apply only to type adalora
                   fieldPath: .type
+                - rule: '!has(self.adaloraInitialRank) || self.adaloraInitialRank > self.rank'
+                  message: adaloraInitialRank must be greater than rank, or there is nothing to prune
+                  fieldPath: .adaloraInitialRank
                 default:
-                  type: lora
                   rank: 16
                   alpha: 32.0
                   dropout: 0.0
+                  loraPlusRatio: 1.0
+                  trainEmbeddings: false
+                  adaloraEvery: 1
                 properties:
                   type:
-                    description: The kind of adapter. none trains every weight.
+                    description: 'The kind of adapter. none trains the model''s own weights. Default: lora, but none with
+                      model.fromScratch unless relora is set.'
                     type: string
                     enum:
                     - lora
+                    - dora
+                    - adalora
+                    - asymmetric
+                    - mora
                     - none
-                    default: lora
                   rank:
-                    description: The rank of the update to each layer.
+                    description: 'The rank of the update to each layer: for adalora the mean after pruning, for mora that
+                      of a LoRA of its size.'
                     type: integer
-                    maximum: 2147483647
+                    maximum: 16384
                     minimum: 1
                     default: 16
                   alpha:
-                    description: The update is scaled by alpha / rank.
+                    description: The update is scaled by alpha / rank. mora has no scale.
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -168,6 +274,94 @@ spec:
                       maxLength: 256
                     minItems: 1
                     maxItems: 1024
+                  moraType:
+                    description: 'How mora compresses and expands. Default: 6, or 1 under relora.'
+                    type: integer
+                    enum:
+                    - 1
+                    - 2
+                    - 3
+                    - 4
+                    - 6
+                  loraPlusRatio:
+                    description: The learning rate of B, as a multiple of the job's.
+                    type: number
+                    minimum: 1
+                    default: 1
+                  trainEmbeddings:
+                    description: Also train the input embeddings, the head and every norm.
+                    type: boolean
+                    default: false
+                  from:
+                    description: 'An adapter to continue: a folder or a Hub id. Its rank, alpha and targetModules replace
+                      the defaults.'
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  adaloraInitialRank:
+                    description: 'The rank that adalora prunes from. Default: 1.5 times rank, rounded up.'
+                    type: integer
+                    maximum: 32768
+                    minimum: 2
+                  adaloraWarmupSteps:
+                    description: 'Steps before adalora starts to prune. Default: a tenth of all steps.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                  adaloraFinalSteps:
+                    description: 'Steps at the end in which the ranks are fixed. Default: a fifth of all steps.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                  adaloraEvery:
+                    description: Steps between prunings.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 1
+              relora:
+                description: Merge the adapter into the base at intervals, and start it again.
+                type: object
+                required:
+                - every
+                x-kubernetes-validations:
+                - rule: '!has(self.warmupSteps) || self.warmupSteps < self.every'
+                  message: the re-warm must be shorter than every
+                  fieldPath: .warmupSteps
+                properties:
+                  every:
+                    description: Steps between merges. With adapter.type mora this is ReMoRA.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  warmupSteps:
+                    description: 'Steps over which the learning rate rises from 0 after each merge. Default: a tenth of every.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                  schedule:
+                    description: jagged is one training.schedule with a notch at each merge; its floor is 0.1 unless minLearningRateRatio
+                      is set. rewarm starts the schedule again after each merge, from where it had come to.
+                    type: string
+                    enum:
+                    - jagged
+                    - rewarm
+                    default: jagged
+                  resetOptimizer:
+                    description: Whose optimizer state a merge drops.
+                    type: string
+                    enum:
+                    - adapter
+                    - all
+                    - none
+                    default: adapter
+                  moraTypes:
+                    description: ReMoRA cycles through types 1 to 2, or 1 to 4.
+                    type: integer
+                    enum:
+                    - 2
+                    - 4
+                    default: 2
               data:
                 description: The rows, and how they become tokens.
                 type: object
@@ -450,10 +644,11 @@ spec:
                     minimum: 0
                     default: 0.03
                   optimizer:
-                    description: The optimizer. sgd has no momentum.
+                    description: The optimizer. adamw8bit keeps its state in 8 bits; sgd has no momentum.
                     type: string
                     enum:
                     - adamw
+                    - adamw8bit
                     - sgd
                     default: adamw
                   betas:
@@ -1092,6 +1287,19 @@ spec:
                     type: integer
               checkpoint:
                 description: The newest checkpoint.
+                type: object
+                required:
+                - step
+                - path
+                properties:
+                  step:
+                    description: The step after which it was saved.
+                    type: integer
+                  path:
+                    description: Its folder, as the trainer sees it.
+                    type: string
+              snapshot:
+                description: The newest snapshot of the base model. ReLoRA leaves one at each merge.
                 type: object
                 required:
                 - step

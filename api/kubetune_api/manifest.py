@@ -1,5 +1,6 @@
 """Reads a manifest as kubectl does, so that one file means the same on a laptop and in a cluster."""
 
+import os
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class Manifest:
     base_dir: Path
 
     def locate(self, path: str) -> Path:
-        return self.base_dir / Path(path).expanduser()
+        return self.base_dir / os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises on an unknown user)
 
     def to_yaml(self) -> str:
         """The manifest with every default resolved. Wherever it is saved, it defines the same run."""

@@ -40,6 +40,7 @@ class Report(Record):
     run_id: str | None = None
     progress: Progress | None = None
     checkpoint: Saved | None = None
+    snapshot: Saved | None = None
 
 
 class Result(Report):
@@ -63,6 +64,8 @@ class Inputs(Record):
     """The commit of a model from the Hub."""
     tokenizer_commit: str | None = None
     """The commit of a tokenizer from the Hub."""
+    adapter_commit: str | None = None
+    """The commit of an adapter from the Hub."""
     dataset_commits: dict[str, str] = {}
     """The commit of each Hub dataset, by `id@revision`."""
     fingerprints: dict[str, str] = {}
@@ -79,12 +82,14 @@ class RunRecord(Inputs):
     versions: dict[str, str]
 
 
-class CheckpointRecord(Record):
-    """checkpoint.json: the files of one checkpoint, each with its SHA-256."""
+class Seal(Record):
+    """checkpoint.json and snapshot.json: the files of one folder, each with its SHA-256."""
 
     format_version: int = FORMAT_VERSION
     run_id: str
     step: int
+    snapshot: int | None = None
+    """The step of the snapshot that a checkpoint stands on."""
     files: dict[str, str]
 
 

@@ -116,6 +116,8 @@ class Status(Record):
     """How far the run has come."""
     checkpoint: Saved | None = None
     """The newest checkpoint."""
+    snapshot: Saved | None = None
+    """The newest snapshot of the base model. ReLoRA leaves one at each merge."""
     model: Model | None = None
     """The finished model."""
     last_failure: Failure | None = None

@@ -5,6 +5,7 @@ import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -37,7 +38,11 @@ def _parse_attempt(_context: click.Context, _option: click.Parameter, value: str
     callback=_parse_attempt,
     help="For schedulers: an attempt never takes over from a higher one of its series.",
 )
-@click.option("--result-file", type=click.Path(path_type=Path), help="For schedulers: also write the result here.")
+@click.option(
+    "--result-file",
+    type=click.File("w", encoding="utf-8", lazy=False),
+    help="For schedulers: also write the result here.",
+)
 def run(
     job: Path,
     output: Path | None,
@@ -47,7 +52,7 @@ def run(
     metrics_host: str,
     metrics_port: int,
     attempt: tuple[str, int],
-    result_file: Path | None,
+    result_file: TextIO | None,
 ) -> None:
     """Train on this machine. Run again, it resumes."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Held until the launcher can answer it.
@@ -73,7 +78,7 @@ def run(
     except (KubetuneError, OSError) as error:
         result = outcomes.failed(report, error)
     if result_file:
-        result_file.write_text(result.to_json(), encoding="utf-8")
+        result_file.write(result.to_json())
     click.echo(
         f"{'error' if result.outcome == 'Failed' else result.outcome}: {result.message}", err=bool(result.exit_code)
     )

@@ -50,7 +50,8 @@ def test_numbers_and_dates_are_read_as_kubectl_reads_them(load):
 
 
 def test_the_learning_rate_follows_the_adapter(load):
-    assert (load().spec.learning_rate, load(JOB, "adapter.type=none").spec.learning_rate) == (2e-4, 2e-5)
+    changes = [(), ("adapter.type=none",), ("model.fromScratch=true",), ("model.fromScratch=true", "relora.every=5")]
+    assert [load(JOB, *change).spec.value("training", "learningRate") for change in changes] == [2e-4, 2e-5, 2e-5, 2e-4]
 
 
 def test_overrides_reach_into_lists_and_absent_sections(load):
@@ -71,6 +72,7 @@ def test_overrides_reach_into_lists_and_absent_sections(load):
         (JOB, "training.batchSize=0", "spec.training.batchSize: Input should be greater than or equal to 1"),
         (JOB, "training.batchSize=yes", "spec.training.batchSize: Input should be a valid integer"),
         (JOB, "training.learningRate=.nan", "spec.training.learningRate: Input should be a finite number"),
+        (JOB, "model.config={rope: {factor: null}}", "spec.model.config: Value error, factor is null"),
         (JOB, "model=gpt2", "spec.model: Input should be a mapping"),
         (JOB, "model.name=", "spec.model.name: Field required"),
         (JOB, "data.train[0].dataset=a/b", "spec.data.train[0].path: give exactly one of path and dataset"),

@@ -8,7 +8,9 @@ SMALLEST = {"model": {"name": "team/model"}, "data": {"train": [{"path": "train.
 DEFINING = st.fixed_dictionaries(
     {"model": st.just(SMALLEST["model"]), "data": st.just(SMALLEST["data"])},
     optional={
-        "adapter": st.sampled_from([{}, {"type": "none"}, {"rank": 16}, {"rank": 8}, {"alpha": 32.0}]),
+        "adapter": st.sampled_from(
+            [{}, {"type": "none"}, {"rank": 16}, {"rank": 8}, {"alpha": 32.0}, {"type": "lora"}]
+        ),
         "training": st.fixed_dictionaries(
             {},
             optional={
@@ -52,3 +54,12 @@ def test_how_to_run_it_changes_nothing(values):
 def test_ids_differ_exactly_when_the_resolved_specs_do(one, other):
     one, other = spec(one), spec(other)
     assert (run_id(one) != run_id(other)) == (one.resolved() != other.resolved()) == bool(differences(one, other))
+
+
+def test_defaults_that_follow_from_other_fields():
+    scratch = SMALLEST | {"model": {"name": "team/model", "fromScratch": True}}
+    remora = SMALLEST | {"adapter": {"type": "mora"}, "relora": {"every": 50}}
+    for values in (scratch, remora, SMALLEST | {"adapter": {"type": "adalora"}}):
+        assert run_id(spec(values)) == run_id(spec(spec(values).resolved()))
+    assert differences(spec(scratch), spec(scratch | {"adapter": {"type": "lora"}})) == ["adapter.type"]
+    assert (spec(remora).value("adapter", "moraType"), spec(remora).value("relora", "warmupSteps")) == (1, 5)

@@ -53,6 +53,11 @@ EVERY_CLUSTER_FIELD = {
 
 ACCEPTED = [
     {},
+    {"model": {"name": "llama-250m", "fromScratch": True, "tokenizer": "gpt2", "specialTokens": {"pad_token": "<p>"}}},
+    {"model": {"fromScratch": True}, "adapter": {"rank": 8}, "relora": {"every": 5}, "training": {"warmupSteps": 5}},
+    {"model": {"quantization": "nf4", "train": ["norm"]}, "adapter": {"type": "none"}},
+    {"adapter": {"type": "mora", "moraType": 4, "from": "earlier"}, "relora": {"every": 5, "moraTypes": 4}},
+    {"adapter": {"type": "adalora", "adaloraInitialRank": 17, "loraPlusRatio": 2.5}},
     {"cluster": EVERY_CLUSTER_FIELD},
     {"cluster": None, "training": {"maxSteps": None}},
     {"model": {"config": {"rope": {"theta": 10000}, "dropout": 0.1}}},
@@ -65,6 +70,26 @@ ACCEPTED = [
 
 # What is changed in the minimal spec, and the field that the refusal names.
 REFUSED = [
+    ({"model": {"specialTokens": {"padding": "<pad>"}}}, "spec.model.specialTokens"),
+    ({"model": {"name": "llama-1b", "fromScratch": True}}, "spec.model.name"),
+    ({"model": {"quantization": "nf4"}, "adapter": {"type": "none"}}, "spec.model.quantization"),
+    ({"model": {"quantization": "int8", "fromScratch": True}}, "spec.model.quantization"),
+    ({"model": {"fromScratch": True}, "adapter": {"rank": 8}}, "spec.adapter.type"),
+    ({"model": {"fromScratch": True}, "adapter": {"type": "lora", "from": "earlier"}}, "spec.adapter.from"),
+    ({"adapter": {"type": "none", "loraPlusRatio": 2}}, "spec.adapter.type"),
+    ({"adapter": {"type": "mora", "loraPlusRatio": 2}}, "spec.adapter.loraPlusRatio"),
+    ({"adapter": {"type": "mora", "moraType": 5}}, "spec.adapter.moraType"),
+    ({"adapter": {"moraType": 1}}, "spec.adapter.moraType"),
+    ({"adapter": {"adaloraEvery": 5}}, "spec.adapter.type"),
+    ({"adapter": {"type": "adalora", "adaloraInitialRank": 16}}, "spec.adapter.adaloraInitialRank"),
+    ({"relora": {}}, "spec.relora.every"),
+    ({"relora": {"every": 5, "warmupSteps": 5}}, "spec.relora.warmupSteps"),
+    ({"relora": {"every": 5, "moraTypes": 4}}, "spec.relora.moraTypes"),
+    ({"relora": {"every": 5}, "training": {"warmupSteps": 6}}, "spec.training.warmupSteps"),
+    ({"relora": {"every": 5}, "adapter": {"type": "adalora"}}, "spec.relora"),
+    ({"relora": {"every": 5}, "adapter": {"type": "none"}}, "spec.relora"),
+    ({"relora": {"every": 5}, "adapter": {"type": "mora", "moraType": 3}}, "spec.adapter.moraType"),
+    ({"relora": {"every": 5, "moraTypes": 4}, "adapter": {"type": "mora", "moraType": 6}}, "spec.adapter.moraType"),
     ({"model": None}, "spec.model"),
     ({"model": {"name": ""}}, "spec.model.name"),
     ({"task": "translate"}, "spec.task"),

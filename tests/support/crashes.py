@@ -3,8 +3,8 @@
 import shutil
 import signal
 
-from kubetune_trainer.storage.checkpoints import find_damage
 from kubetune_trainer.storage.rundir import RunDirectory
+from kubetune_trainer.storage.seal import find_damage
 from tests.support.faults import AtFileOperation, power_cut
 
 

@@ -9,10 +9,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from kubetune_trainer.data.rows import Row
 from kubetune_trainer.learner import Learner
+from kubetune_trainer.loop import Loop
 from kubetune_trainer.parallel.ddp import DataParallel
+from kubetune_trainer.relora import Foundation
 
 _FILE_EVENTS = {"open", "os.chmod", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
 
@@ -152,15 +156,6 @@ class AtFileOperation:
 
 
 @dataclass
-class Together:
-    faults: tuple
-
-    def __call__(self):
-        for fault in self.faults:
-            fault()
-
-
-@dataclass
 class KeepLogits:
     """Saves what the live model computes when the loop ends, through the very path that it trained on."""
 
@@ -168,11 +163,6 @@ class KeepLogits:
     path: Path
 
     def __call__(self):
-        import numpy as np
-
-        from kubetune_trainer.data.rows import Row
-        from kubetune_trainer.loop import Loop
-
         run = Loop.run
 
         def watched(loop, *arguments):
@@ -184,3 +174,28 @@ class KeepLogits:
             return complete
 
         Loop.run = watched
+
+
+@dataclass
+class AroundMerges:
+    """Writes the live model's loss on the first training rows, just before and just after each merge."""
+
+    path: Path
+
+    def __call__(self):
+        run, merge = Loop.run, Foundation.merge
+
+        def watched_run(loop, *arguments):
+            def loss():
+                return loop.learner.evaluate(0, loop.splits.train.select(np.arange(4)), lambda: False).loss
+
+            def watched_merge(*arguments):
+                before, snapshot = loss(), merge(*arguments)
+                with self.path.open("a") as file:
+                    print([before, loss()], file=file)
+                return snapshot
+
+            Foundation.merge = watched_merge
+            return run(loop, *arguments)
+
+        Loop.run = watched_run

@@ -6,10 +6,20 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import yaml
 
 from kubetune_api.manifest import load_manifest
+from kubetune_trainer import inputs
+from kubetune_trainer.data.splits import load_splits
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.tasks import TASKS
 from tests.support.commands import Command
+from tests.support.faults import KeepLogits
+from tests.support.reference import PROBE
+
+# One unclipped SGD step at rate 1 subtracts exactly the gradient, so a wrong scale cannot hide as it does in Adam.
+GRADIENT_STEP = {"optimizer": "sgd", "learningRate": 1, "schedule": "constant", "warmupSteps": 0, "maxGradNorm": 0}
 
 
 def document(**spec):
@@ -67,6 +77,10 @@ class Run:
     def checkpoints(self):
         return sorted(int(path.name.removeprefix("step-")) for path in (self / "checkpoints").glob("*"))
 
+    @property
+    def snapshots(self):
+        return sorted(int(path.name.removeprefix("step-")) for path in (self / "snapshots").glob("*"))
+
     def column(self, name):
         return [line[name] for line in self.steps]
 
@@ -75,6 +89,9 @@ class Run:
         """All that must be the same after any interruption."""
         timeless = [{key: value for key, value in line.items() if key != "seconds"} for line in self.metrics]
         exports = {name: digest(self / name) for name in self.result["exports"]}
+        if "adapter" in exports:  # It names its snapshot, which is in the run directory.
+            config = (self / "adapter/adapter_config.json").read_text()
+            exports["adapter"]["adapter_config.json"] = config.replace(str(self.path), "RUN")
         return {"metrics": timeless, "exports": exports, "checkpoints": self.checkpoints[-1]}
 
 
@@ -105,13 +122,14 @@ class Job:
         self.start(*arguments, output=output, **options).expect(0)
         return self.run_at(output)
 
+    def train(self, *arguments, probe=PROBE):
+        """The run, and the logits of the model that was live at its end."""
+        return self.run(*arguments, fault=KeepLogits(probe, self.folder / "live.pt")), torch.load(
+            self.folder / "live.pt"
+        )
+
     def encoded(self, split="train"):
         """The tokenised rows, and the tokenizer."""
-        from kubetune_trainer import inputs
-        from kubetune_trainer.data.splits import load_splits
-        from kubetune_trainer.model.base import Base
-        from kubetune_trainer.tasks import TASKS
-
         manifest = self.manifest
         pinned = inputs.pin(manifest)
         base = Base(manifest, pinned)

@@ -1,13 +1,16 @@
 """Imported once by the process from which every command under test is forked, which saves seconds on each."""
 
 import gc
+from importlib import import_module
 
-import torch._dynamo  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import kubetune.main  # noqa: F401
-import kubetune_trainer.launch
-import kubetune_trainer.preview
-import kubetune_trainer.session  # noqa: F401
+from kubetune_trainer.bnb import bitsandbytes
 
+for name in ("kubetune.main", "kubetune_trainer.launch", "kubetune_trainer.preview", "kubetune_trainer.session"):
+    import_module(name)
+for name in ("gpt2", "llama", "qwen2"):
+    import_module(f"transformers.models.{name}.modeling_{name}")
+get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
+bitsandbytes()
 gc.freeze()

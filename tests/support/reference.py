@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM
 
+PROBE = list(range(5, 280, 17))
+
 
 def stock_model(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
@@ -26,3 +28,7 @@ def stock_loss(model, rows, label_smoothing=0.0):
 @torch.no_grad()
 def stock_logits(model, input_ids):
     return model.eval()(input_ids=torch.tensor([input_ids])).logits[0].float()
+
+
+def assert_gives(model, logits, probe=PROBE):
+    torch.testing.assert_close(stock_logits(model, probe), logits, atol=1e-5, rtol=1e-5)

@@ -19,3 +19,14 @@ def test_sigkill_at_every_file_operation(job, part):
         "result.json",
     ):
         assert expected in operations
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_sigkill_at_every_file_operation_of_relora(job, part):
+    """Three merges: one that no checkpoint ever names, one that a checkpoint keeps alive, and the export's own."""
+    spec = {"relora": {"every": 1}, "training": {"maxSteps": 4}, "checkpoint": {"every": 2, "keep": 1}}
+    this = job(adapter={"dropout": 0.1, "targetModules": ["v_proj"]}, export={"adapter": False}, **spec)
+    operations = "\n".join(crash_at_every_file_operation(this, part, PARTS))
+    for step in (1, 2, 3):
+        assert f"snapshots/step-{step:08d}" in operations
+    assert "snapshot.json" in operations

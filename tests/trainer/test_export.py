@@ -12,27 +12,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.commands import Command
-from tests.support.faults import KeepLogits
 from tests.support.jobs import digest
 from tests.support.models import save_tiny_model, tiny_tokenizer
-from tests.support.reference import stock_logits, stock_model
+from tests.support.reference import PROBE, assert_gives, stock_logits, stock_model
 
-PROBE = list(range(5, 300, 17))
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
-def train(this, *arguments):
-    run = this.run(*arguments, fault=KeepLogits(PROBE, this.folder / "live.pt"))
-    return run, torch.load(this.folder / "live.pt")
-
-
-def assert_gives(model, logits):
-    torch.testing.assert_close(stock_logits(model, PROBE), logits, atol=1e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "mistral", "bloom"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "mistral", "bloom", "mamba"])
 def test_model_and_adapter_give_the_trained_logits(job, tiny, architecture):
-    run, logits = train(job(base=tiny(architecture), adapter={"rank": 4, "alpha": 6}))
+    run, logits = job(base=tiny(architecture), adapter={"rank": 4, "alpha": 6}).train()
     assert (stock_logits(stock_model(tiny(architecture)), PROBE) - logits).abs().max() > 0.05
     assert_gives(stock_model(run / "model"), logits)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter")
@@ -42,7 +31,7 @@ def test_model_and_adapter_give_the_trained_logits(job, tiny, architecture):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_full_fine_tuning_keeps_the_head_tied_or_untied(job, tiny, tied):
-    run, logits = train(job(base=tiny(tie_word_embeddings=tied), adapter={"type": "none"}))
+    run, logits = job(base=tiny(tie_word_embeddings=tied), adapter={"type": "none"}).train()
     model = stock_model(run / "model")
     assert_gives(model, logits)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings == tied
@@ -50,7 +39,7 @@ def test_full_fine_tuning_keeps_the_head_tied_or_untied(job, tiny, tied):
 
 
 def test_only_the_target_layers_change(job, tiny):
-    run, logits = train(job(adapter={"targetModules": ["v_proj", "layers.1.mlp.up_proj"], "rank": 2}))
+    run, logits = job(adapter={"targetModules": ["v_proj", "layers.1.mlp.up_proj"], "rank": 2}).train()
     before, after = load_file(tiny() / "model.safetensors"), load_file(run / "model/model.safetensors")
     changed = {name: after[name] - before[name] for name in before if not torch.equal(before[name], after[name])}
     layers = ("0.self_attn.v_proj", "1.self_attn.v_proj", "1.mlp.up_proj")
@@ -112,7 +101,7 @@ def test_the_exported_template_gives_the_ids_of_training(job, template):
 
 
 def test_config_overrides_are_trained_and_exported(job, tiny):
-    run, logits = train(job(base=tiny("qwen2"), model={"config": {"num_hidden_layers": 1, "attention_dropout": 0}}))
+    run, logits = job(base=tiny("qwen2"), model={"config": {"num_hidden_layers": 1, "attention_dropout": 0}}).train()
     model = AutoModelForCausalLM.from_pretrained(run / "model")
     assert len(model.model.layers) == 1
     assert_gives(model, logits)

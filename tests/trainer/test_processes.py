@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.support.commands import eventually
 from tests.support.faults import Hold, MidStep, NanLoss, kill_this_process, terminate_the_command
 from tests.support.jobs import sums, write_rows
+from tests.support.models import save_tiny_model
 from tests.support.reference import stock_loss, stock_model
 
 DROPOUT = {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}
@@ -35,6 +36,23 @@ def test_one_two_and_three_processes_agree_even_with_dropout(job, tiny, adapter)
     assert_same_figures(this.run("--processes", 3, "--set", "runtime.microBatchTokens=1", output="3"), one)
     undropped = this.run("--set", "model.config={}", "--set", "adapter.dropout=0", output="plain")
     assert abs(undropped.column("loss")[0] - one.column("loss")[0]) > 1e-4
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "dropout"),
+    [
+        ("bloom", {}, 0.1),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.1}, 0),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 45}, 0),
+    ],
+    ids=["dropout on padded rows", "dropout outside any module", "frequencies chosen by the longest row"],
+)
+def test_rows_that_would_affect_their_neighbours_go_alone(job, tmp_path, architecture, config, dropout):
+    this = job(base=save_tiny_model(tmp_path / "base", architecture, **config), adapter={"dropout": dropout})
+    assert_same_figures(this.run(), this.run("--set", "runtime.microBatchTokens=1", output="alone"))
 
 
 def test_a_short_row_weighs_by_its_tokens_on_two_processes(job, tiny):

@@ -74,7 +74,9 @@ def test_sigterm_mid_evaluation_saves_at_once_and_evaluates_after_the_resume(thi
     assert this.run().outcome == unbroken.outcome
 
 
-@pytest.mark.parametrize("text", ["job.yaml", "run.json", "checkpoint.json", "adapter_config", "generation_config"])
+@pytest.mark.parametrize(
+    "text", ["job.yaml", "run.json", "checkpoint.json", "step-00000012", "adapter_config", "generation_config"]
+)
 def test_sigterm_while_starting_saving_or_exporting(this, unbroken, text):
     this.start(fault=AtFileOperation(this.folder / "run", 1, terminate_the_command, text)).expect(75)
     assert this.run_at().result["outcome"] == "Interrupted"

@@ -86,7 +86,7 @@ def test_changed_data_is_refused_by_name_and_loses_nothing(job, tmp_path):
     this = job()
     run = interrupted(this)
     write_rows(tmp_path / "train.jsonl", sums(10, seed=1))
-    assert "train.jsonl changed since this run began" in this.start().expect(2).err
+    assert "train.jsonl changed, or went missing, since this run began" in this.start().expect(2).err
     assert run.checkpoints == [2]
     write_rows(tmp_path / "train.jsonl", sums(10))
     this.run()
@@ -98,7 +98,7 @@ def test_a_changed_base_model_is_refused(job, tmp_path):
     this = job(base=save_tiny_model(tmp_path / "base"))
     interrupted(this)
     save_tiny_model(tmp_path / "base", initializer_range=0.2)
-    assert "base changed since this run began" in this.start().expect(2).err
+    assert "base changed, or went missing, since this run began" in this.start().expect(2).err
 
 
 def test_a_mistake_can_be_mended_in_place_before_the_run_has_begun(job):
@@ -144,3 +144,30 @@ def test_a_wrong_model_or_setting_exits_2_with_the_cause(job, setting, message):
 def test_a_real_divergence_exits_3(job):
     this = job(adapter={"type": "none"}, training={"learningRate": 1e38, "maxSteps": 9}, checkpoint={"every": 1})
     assert "diverged" in this.start().expect(3).err
+
+
+def test_a_finished_model_is_never_replaced_without_overwrite(job, tmp_path):
+    this = job()
+    run = this.run()
+    before = digest(run / "model")
+    for name in ("checkpoints", "adapter"):
+        shutil.rmtree(run / name)
+    assert "there is no file" in this.start("--overwrite", "--set", "data.train[0].path=~typo/a.jsonl").expect(2).err
+    write_rows(tmp_path / "train.jsonl", sums(11))
+    assert "train.jsonl changed" in this.start().expect(2).err
+    (run / "run.json").unlink()
+    assert "differs in training.seed" in this.start("--set", "training.seed=1").expect(2).err
+    assert digest(run / "model") == before
+
+
+def test_an_export_needs_the_folder_that_the_run_started_from(job, tmp_path):
+    save_tiny_model(tmp_path / "gpt2")
+    run = job(base="gpt2").run()
+    shutil.rmtree(tmp_path / "gpt2")
+    assert "gpt2 changed, or went missing" in Command("export", run.path, "--output", tmp_path / "new").expect(2).err
+
+
+def test_a_wide_glob_does_not_read_the_run(job):
+    this = job(data={"train": [{"path": "**/*.jsonl"}]})
+    interrupted(this)
+    assert this.run().column("step") == [1, 2, 3]

@@ -46,6 +46,7 @@ FILES = {
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "semicolons.csv": "sep=;\n" + separated(";"),
     "titled.csv": "My rows, 2024\n\n" + CSV.replace("prompt,completion", "Prompt, Completion,") + ",\n\n",
+    "spaced.csv": separated(", "),
     "clean.tsv": separated("\t"),
     "odd [name].csv": CSV,
 }
@@ -99,6 +100,7 @@ BAD_FILES = {
     "latin.csv": ("prompt,completion\na,b\né,c\n".encode("latin-1"), "latin.csv, line 3: this is not UTF-8"),
     "wide.csv": ('prompt,completion\n"a\nb",c\nd,e,f\n', "wide.csv, line 4: 3 cells, but the header has 2"),
     "open.csv": ('prompt,completion\na,b\n"c,d\ne,f\n', "open.csv, line 3: wrong quoting"),
+    "quotes.tsv": ('prompt\tcompletion\na\t"He began\nb\tand ended"\n', "line 2: a quote at the start of a cell"),
     "names.csv": (
         "question;answer\na;b\n",
         "names.csv, line 1: no column holds the prompt. The columns are 'question'",
@@ -167,3 +169,8 @@ def test_gsm8k(job, test_data):
     rows, tokenizer = job(base="HuggingFaceTB/SmolLM2-135M-Instruct", data=data).encoded()
     answers = [json.loads(line)["answer"] + "<|im_end|>" for line in path.read_bytes().splitlines()]
     assert [tokenizer.decode(row.labels[row.labels != -100]) for row in rows] == answers
+
+
+def test_empty_completions_are_pointed_out(job):
+    this = job([{"prompt": "a", "completion": ""}, {"prompt": "a", "completion": "b"}])
+    assert "1 rows train only one token" in Command("preview", this.path).expect(0).err

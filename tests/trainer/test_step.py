@@ -8,18 +8,17 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, get_scheduler
 
 from kubetune_api.errors import InputError
+from kubetune_trainer.adapters.layer import Start
 from kubetune_trainer.adapters.lora import LoraLinear
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.model import head
 from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.tasks.sft import NextTokenLoss
-from tests.support.jobs import sums
+from tests.support.jobs import GRADIENT_STEP, sums
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.reference import stock_logits, stock_loss, stock_model
 
-PADDED = {"bloom", "lfm2"}
-# One unclipped SGD step at rate 1 subtracts exactly the gradient, so a wrong scale cannot hide as it does in Adam.
-GRADIENT_STEP = {"optimizer": "sgd", "learningRate": 1, "schedule": "constant", "warmupSteps": 0, "maxGradNorm": 0}
+PADDED = {"bloom", "lfm2", "mamba"}
 
 
 def assert_same(actual, expected):
@@ -165,7 +164,7 @@ def test_bfloat16_stays_close_to_float32_and_keeps_trained_weights_in_float32(jo
 def test_an_update_below_the_rounding_of_bfloat16_still_counts(job):
     torch.manual_seed(0)
     layer = LoraLinear(torch.nn.Linear(64, 64, bias=False).bfloat16(), job().manifest.spec.adapter)
-    layer.reset(torch.Generator())
+    layer.reset(Start(torch.Generator()))
     x = torch.randn(4096, 64).bfloat16()
     with torch.no_grad():
         before = layer(x).float()

@@ -12,21 +12,26 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kubetune_api.records import Report
 from tests.support.commands import Command, eventually
-from tests.support.faults import Hold, MidStep
+from tests.support.faults import Hold, MidStep, terminate_this_process
 
 
-def test_metrics_and_progress_are_served(job, tmp_path):
+def scraped(this, step):
+    """The series and the report that a run of two processes serves in the middle of a step."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    this = job(data={"validationFraction": 0.2}, training={"epochs": 2}, checkpoint={"every": 2})
-    command = this.start("--metrics-port", port, "--processes", 2, fault=MidStep(3, Hold(tmp_path / "held")))
-    eventually((tmp_path / "held").exists)
+    hold = Hold(this.folder / "held")
+    command = this.start("--metrics-port", port, "--processes", 2, fault=MidStep(step, hold))
+    eventually(hold.flag.exists)
     metrics, report = (urllib.request.urlopen(f"http://127.0.0.1:{port}/{p}").read() for p in ("metrics", "progress"))
-    (tmp_path / "held").unlink()
+    hold.flag.unlink()
     command.expect(0)
-
-    run, report = this.run_at(), Report.model_validate_json(report)
     series = {s.name: s.value for family in text_string_to_metric_families(metrics.decode()) for s in family.samples}
+    return series, Report.model_validate_json(report)
+
+
+def test_metrics_and_progress_are_served(job):
+    this = job(data={"validationFraction": 0.2}, training={"epochs": 2}, checkpoint={"every": 2})
+    (series, report), run = scraped(this, step=3), this.run_at()
     assert series["kubetune_train_step"] == series["kubetune_checkpoint_step"] == report.checkpoint.step == 2
     assert series["kubetune_train_planned_steps"] == report.progress.total_steps == 4
     assert series["kubetune_train_loss"] == report.progress.loss == run.steps[1]["loss"]
@@ -37,6 +42,14 @@ def test_metrics_and_progress_are_served(job, tmp_path):
     assert series["kubetune_checkpoint_size_bytes"] == sum(p.stat().st_size for p in run.path.glob("*/*0002/*"))
     assert series["kubetune_train_model_flops_utilization_ratio"] > 0
     assert series["kubetune_train_memory_peak_bytes"] > 2**20
+
+
+def test_merges_are_counted_over_the_whole_run(job):
+    this = job(relora={"every": 2}, training={"maxSteps": 6})
+    this.start(fault=MidStep(3, terminate_this_process)).expect(75)
+    series, report = scraped(this, step=5)
+    assert series["kubetune_relora_merges_total"] == 2
+    assert (report.snapshot.step, report.snapshot.path) == (4, str(this.run_at() / "snapshots/step-00000004"))
 
 
 def test_a_taken_port_does_not_stop_training(job):

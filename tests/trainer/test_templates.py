@@ -126,6 +126,7 @@ def test_alpaca(encode, details, section):
     [
         {"prompt": "a\n\nb", "completion": "c"},
         {"input": "a\n\nb", "output": "c"},
+        {"prompt": "a", "input": "b", "output": "c", "system": "", "tools": "hammer", "messages": None},
         {"instruction": "a", "input": "b", "output": "c"},
         {" Prompt": "a\n\nb", "COMPLETION": "c", "id": None},
         {"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]},
@@ -140,6 +141,12 @@ def test_every_shape_of_row_gives_the_same_tokens(encode, row):
 @pytest.mark.parametrize(("template", "end"), [("plain", "</s>"), ("chat", "<|end|>")])
 def test_replies_inside_a_prompt_are_not_trained(encode, template, end):
     assert encode({"prompt": DIALOGUE[:4], "completion": "yes"}, template=template)[1] == ["yes" + end]
+
+
+def test_a_system_column_and_a_weight_of_zero(encode):
+    messages = [DIALOGUE[1], DIALOGUE[2] | {"weight": 0}, *DIALOGUE[3:]]
+    _, trained, ids, tokenizer = encode({"system": "Be brief.", "messages": messages})
+    assert (trained, ids) == (["yes<|end|>"], tokenizer.apply_chat_template(DIALOGUE)["input_ids"])
 
 
 def test_plain_takes_a_dialogue_turn_by_turn(encode):

@@ -11,6 +11,7 @@ import torch
 from kubetune_api.errors import DivergedError
 from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_api.spec.training import TrainingSpec
+from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.data.batching import micro_batches, share
 from kubetune_trainer.data.rows import Row, Rows
 from kubetune_trainer.model.decoder import Decoder
@@ -26,6 +27,7 @@ class Learner:
     training: TrainingSpec
     world: World
     decoder: Decoder
+    adapter: Adapter
     objective: Objective
     strategy: DataParallel
     optimizer: Optimizer
@@ -39,9 +41,12 @@ class Learner:
         weight = self.objective.weight(rows)
         for batch in self._my_micro_batches(rows, step):
             self.strategy.backward(self.objective.loss(self.decoder, batch) / weight)
+        if self.world.is_leader and (penalty := self.adapter.penalty()) is not None:
+            self.strategy.backward(penalty)
         loss, norm = self.strategy.finish(self.training.max_grad_norm)
         _require_finite(step, {"loss": loss, "gradient norm": norm})
         rate = self.optimizer.update(step)
+        self.adapter.after_update(step)
         return StepRecord(
             step=step,
             loss=loss,
@@ -77,7 +82,8 @@ class Learner:
     def _my_micro_batches(self, rows: Rows, step: int) -> Iterator[list[Row]]:
         lengths = rows.lengths.tolist()
         mine = share(lengths, self.world.rank, self.world.size)
-        for batch in micro_batches(mine, lengths, self.micro_batch_tokens, self.decoder.padded):
+        decoder = self.decoder
+        for batch in micro_batches(mine, lengths, self.micro_batch_tokens, decoder.padded, decoder.longest_shared):
             yield [rows.read(index, derive_seed(self.training.seed, "dropout", step, index)) for index in batch]
 
 

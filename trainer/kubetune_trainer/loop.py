@@ -10,9 +10,11 @@ from kubetune_trainer.data.splits import Splits
 from kubetune_trainer.data.steps import StepPlan
 from kubetune_trainer.learner import Learner
 from kubetune_trainer.parallel.world import World
-from kubetune_trainer.storage.checkpoints import Checkpoints, await_checkpoint
+from kubetune_trainer.relora import Foundation
+from kubetune_trainer.storage.seal import visible
 from kubetune_trainer.storage.state import State
-from kubetune_trainer.telemetry.events import Checkpointed, Event, Started
+from kubetune_trainer.storage.store import Store
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
 from kubetune_trainer.telemetry.monitor import Monitor
 
 
@@ -24,13 +26,14 @@ class Loop:
     plan: StepPlan
     learner: Learner
     state: State
-    checkpoints: Checkpoints
+    store: Store
+    foundation: Foundation
     monitor: Monitor
 
-    def run(self, signalled: Callable[[], bool]) -> bool:
-        """Train until the last step, or until any process is signalled. Returns whether the run is complete."""
-        step = saved_step = self._restore()
-        saved_at = time.monotonic()
+    def run(self, step: int, signalled: Callable[[], bool]) -> bool:
+        """Train from `step` to the last, or until any process is signalled. Returns whether the run is complete."""
+        self._restore(step)
+        saved_step, saved_at = step, time.monotonic()
         while True:
             self._evaluate_if_due(step, should_stop=lambda: self.world.any(signalled())[0])
 
@@ -45,15 +48,13 @@ class Loop:
 
             step += 1
             self._announce(self.learner.take_step(step, self.splits.train.select(self.plan.rows(step))))
+            if self.foundation.merge_is_due(step, self.plan.total):
+                self._announce(Merged(self.foundation.merge(step, self.state.adapter, self.state.optimizer)))
 
-    def _restore(self) -> int:
-        step = self.world.from_leader(self.checkpoints.choose)
-        folder = self.checkpoints.directory.checkpoint(step)
+    def _restore(self, step: int) -> None:
         if step:
-            await_checkpoint(folder)
-            self.state.load(folder)
-        self._announce(Started(Saved(step=step, path=str(folder)) if step else None))
-        return step
+            self.state.load(visible(self.store.directory.checkpoint(step)))
+        self._announce(Started(self._checkpoint(step) if step else None, self.foundation.saved, self.foundation.merges))
 
     def _evaluate_if_due(self, step: int, should_stop: Callable[[], bool]) -> None:
         """An evaluation that a stop cuts short is not in the checkpoint, and so is done after the resume."""
@@ -70,9 +71,13 @@ class Loop:
 
     def _save(self, step: int) -> None:
         start = time.monotonic()
-        size = self.world.from_leader(lambda: self.checkpoints.save(step, self.state.save))
-        saved = Saved(step=step, path=str(self.checkpoints.directory.checkpoint(step)))
-        self._announce(Checkpointed(saved, time.monotonic() - start, size))
+        size = self.world.from_leader(
+            lambda: self.store.save_checkpoint(step, self.foundation.snapshot, self.state.save)
+        )
+        self._announce(Checkpointed(self._checkpoint(step), time.monotonic() - start, size))
+
+    def _checkpoint(self, step: int) -> Saved:
+        return Saved(step=step, path=str(self.store.directory.checkpoint(step)))
 
     def _announce(self, event: Event) -> None:
         self.monitor.announce(event, self.state.history)

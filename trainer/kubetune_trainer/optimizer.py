@@ -1,46 +1,60 @@
 """The optimizer, with its state as plain named tensors."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kubetune_api.spec import Spec
-from kubetune_trainer.schedule import multiplier, warmup_steps
+from kubetune_trainer.bnb import bitsandbytes
+from kubetune_trainer.schedule import Schedule
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, nn.Parameter], spec: Spec, total_steps: int) -> None:
-        self._parameters, self._training, self._total = parameters, spec.training, total_steps
-        self._peak, self._warmup = spec.learning_rate, warmup_steps(spec.training, total_steps)
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": spec.training.weight_decay},
-            {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms
-        ]
+    def __init__(self, parameters: dict[str, Tensor], spec: Spec, total_steps: int) -> None:
+        self.parameters, self._schedule = parameters, Schedule(spec, total_steps)
+        self._peak: float = spec.value("training", "learningRate")
+        training, grouped = spec.training, dict[tuple[float, float], list[Tensor]]()
+        for name, parameter in parameters.items():
+            decay = training.weight_decay if parameter.ndim > 1 else 0.0  # Biases and norms have none.
+            boost = spec.adapter.lora_plus_ratio if name.endswith(".lora_B") else 1.0
+            grouped.setdefault((decay, boost), []).append(parameter)
+        groups = [{"params": group, "weight_decay": decay, "boost": boost} for (decay, boost), group in grouped.items()]
+        adam: dict[str, Any] = {"betas": tuple(training.betas), "eps": training.epsilon}
         self._inner: torch.optim.Optimizer
-        if spec.training.optimizer == "sgd":
-            self._inner = torch.optim.SGD(groups)
-        else:
-            first, second = spec.training.betas
-            self._inner = torch.optim.AdamW(groups, betas=(first, second), eps=spec.training.epsilon, fused=True)
+        match training.optimizer:
+            case "adamw":
+                self._inner = torch.optim.AdamW(groups, fused=True, **adam)
+            case "adamw8bit":
+                self._inner = bitsandbytes().optim.AdamW8bit(groups, **adam)
+            case "sgd":
+                self._inner = torch.optim.SGD(groups)
 
     def update(self, step: int) -> float:
         """Apply the gradients of a step, counted from 1. Returns the learning rate that it used."""
-        rate = self._peak * multiplier(self._training, step - 1, self._warmup, self._total)
+        rate = self._peak * self._schedule.multiplier(step - 1)
         for group in self._inner.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["boost"]
         self._inner.step()
         return rate
 
+    def forget(self, parameters: Iterable[Tensor]) -> None:
+        """Drop their moments and their step counts."""
+        for parameter in parameters:
+            self._inner.state.pop(parameter, None)
+
     def tensors(self) -> dict[str, Tensor]:
+        # bitsandbytes counts steps in a plain integer, and shares its small code tables between parameters.
         return {
-            f"{name}:{key}": value
-            for name, parameter in self._parameters.items()
+            f"{name}:{key}": torch.as_tensor(value).clone() if key.startswith(("step", "qmap")) else value
+            for name, parameter in self.parameters.items()
             for key, value in self._inner.state.get(parameter, {}).items()
         }
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         for label, value in tensors.items():
             name, _, key = label.rpartition(":")
-            parameter = self._parameters[name]
-            self._inner.state[parameter][key] = value.to(parameter.device, copy=True)
+            parameter = self.parameters[name]
+            is_count = value.dtype == torch.int64
+            self._inner.state[parameter][key] = int(value) if is_count else value.to(parameter.device, copy=True)

@@ -25,14 +25,16 @@ from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.world import World
-from kubetune_trainer.storage.checkpoints import Checkpoints
+from kubetune_trainer.relora import Foundation
 from kubetune_trainer.storage.rundir import METRICS, RECORD
 from kubetune_trainer.storage.state import State
+from kubetune_trainer.storage.store import Store
 from kubetune_trainer.tasks import TASKS
 from kubetune_trainer.telemetry.console import ConsoleLog
 from kubetune_trainer.telemetry.history import History
 from kubetune_trainer.telemetry.metrics_file import MetricsFile
 from kubetune_trainer.telemetry.monitor import Monitor
+from kubetune_trainer.telemetry.plan import log_plan
 from kubetune_trainer.telemetry.prometheus import PrometheusMetrics
 from kubetune_trainer.telemetry.server import serve
 
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 
 def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict[str, str] | None:
     """Returns the exported folders, of which only the leader has any, or None if the run was interrupted."""
-    spec, directory = assignment.manifest.spec, assignment.directory
+    directory = assignment.directory
     world = World.join(assignment.topology, local_rank)
     registry = CollectorRegistry()
     if world.is_leader and assignment.metrics_address:
@@ -49,7 +51,7 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
 
     record = world.from_leader(lambda: _describe_run(assignment, world.device))
     base = world.leader_first(lambda: Base(assignment.manifest, record))
-    loop = _build_loop(assignment, record, base, world, monitor)
+    loop, step = _build_loop(assignment, record, base, world, monitor)
     if world.is_leader:
         assignment.staging.write_text(directory / RECORD, record.to_json(indent=2) + "\n")
         monitor.listeners += [MetricsFile(directory / METRICS, assignment.staging), ConsoleLog()]
@@ -57,22 +59,23 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
             monitor.listeners.append(PrometheusMetrics(registry, loop.learner.decoder, world.size))
 
     with _deferring_sigterm() as signalled:
-        if not loop.run(signalled):
-            return None
+        complete = loop.run(step, signalled)
+    if not complete or signalled():
+        return None
     monitor.close()
     if not world.is_leader:
         return {}
     step = loop.plan.total
     del loop  # The export needs the memory.
     log.info("Exporting")
-    return export_run(spec, base, directory, assignment.staging, step)
+    return export_run(base, directory, assignment.staging, step)
 
 
 def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
     """What the run stands on. Once there is a checkpoint, that may no longer change."""
     manifest, earlier = assignment.manifest, assignment.directory.record()
     pinned = inputs.pin(manifest, earlier)
-    if earlier and assignment.directory.checkpoint_steps():
+    if earlier and assignment.directory.holds_work():
         inputs.refuse_changes(earlier.fingerprints, pinned.fingerprints)
         return earlier
     return RunRecord(
@@ -83,33 +86,39 @@ def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
     )
 
 
-def _build_loop(assignment: Assignment, record: RunRecord, base: Base, world: World, monitor: Monitor) -> Loop:
+def _build_loop(
+    assignment: Assignment, record: RunRecord, base: Base, world: World, monitor: Monitor
+) -> tuple[Loop, int]:
+    """The loop, and the step at which it starts."""
     manifest, spec = assignment.manifest, assignment.manifest.spec
     task = TASKS[spec.task]
     splits = world.leader_first(lambda: load_splits(manifest, record, task.encoder(spec, base)))
     plan = StepPlan(len(splits.train), spec.training, spec.data.shuffle)
+    store = Store(assignment.directory, assignment.staging, record.run_id, spec.checkpoint.keep)
+    step, snapshot = world.from_leader(store.choose)
 
-    dtype = getattr(torch, record.dtype)
-    model = base.load(Adapter.weights_dtype(spec, dtype), world.device)
-    weights = Adapter(model, spec).trained()
-    optimizer = Optimizer(weights, spec, plan.total)
+    foundation = Foundation(base, store, world, snapshot)
+    model, dtype = foundation.load(), getattr(torch, record.dtype)
+    adapter = Adapter(model, base)
+    log_plan(base, model, adapter, plan.total)
+    log.info(
+        f"{len(splits.train):,} rows in {plan.total:,} steps on {world.size} x {world.device.type}, {record.dtype}"
+    )
+    adapter.install(world.device, dtype, plan.total)
+    adapter.start(foundation.merges)
+    optimizer = Optimizer(adapter.trained(), spec, plan.total)
     learner = Learner(
         training=spec.training,
         world=world,
         decoder=Decoder(model, dtype),
+        adapter=adapter,
         objective=task.objective(spec),
-        strategy=DataParallel(list(weights.values()), world),
+        strategy=DataParallel(list(adapter.trained().values()), world),
         optimizer=optimizer,
         micro_batch_tokens=spec.runtime.micro_batch_tokens or hardware.micro_batch_tokens(model, dtype),
     )
-    trained = sum(weight.numel() for weight in weights.values())
-    log.info(
-        f"{trained:,} trainable parameters of {model.num_parameters():,}; {len(splits.train):,} rows in "
-        f"{plan.total:,} steps; {world.size} x {world.device.type}, {record.dtype}, template {base.template.name}"
-    )
-    state = State(weights, optimizer, History(plan.total))
-    checkpoints = Checkpoints(assignment.directory, assignment.staging, record.run_id, spec.checkpoint.keep)
-    return Loop(spec, world, splits, plan, learner, state, checkpoints, monitor)
+    state = State(adapter, optimizer, History(plan.total))
+    return Loop(spec, world, splits, plan, learner, state, store, foundation, monitor), step
 
 
 @contextmanager

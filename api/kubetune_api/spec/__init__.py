@@ -1,15 +1,18 @@
 """The spec of a FineTuneJob. These models are its only definition: the CRD is generated from them."""
 
+import math
 from typing import Any, Literal
 
-from kubetune_api.base import Rule, Section
+from kubetune_api.base import Section
+from kubetune_api.spec.adapter import AdapterSpec, AdapterType, ReloraSpec
 from kubetune_api.spec.cluster import ClusterSpec
+from kubetune_api.spec.combinations import COMBINATIONS
 from kubetune_api.spec.data import DataSpec
-from kubetune_api.spec.model import AdapterSpec, ModelSpec
+from kubetune_api.spec.model import ModelSpec
 from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec, RuntimeSpec
 from kubetune_api.spec.training import TrainingSpec
 
-DEFINING_SECTIONS = ("task", "model", "adapter", "data", "training")
+DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training")
 
 
 class Spec(Section):
@@ -19,6 +22,8 @@ class Spec(Section):
     """The model to start from."""
     adapter: AdapterSpec = AdapterSpec()
     """What is trained."""
+    relora: ReloraSpec | None = None
+    """Merge the adapter into the base at intervals, and start it again."""
     data: DataSpec
     """The rows, and how they become tokens."""
     training: TrainingSpec = TrainingSpec()
@@ -36,28 +41,30 @@ class Spec(Section):
     suspend: bool = False
     """Checkpoint, then free the pods."""
 
-    rules = (
-        Rule(
-            "export.merged",
-            "nothing would be exported: adapter.type none leaves only a merged model",
-            "self.export.merged || self.adapter.type != 'none'",
-            lambda s: s.export.merged or s.adapter.type != "none",
-        ),
-        Rule(
-            "evaluation",
-            "there is nothing to evaluate: give data.validation or data.validationFraction",
-            "size(self.data.validation) > 0 || self.data.validationFraction > 0.0"
-            " || !has(self.evaluation.every) && !self.evaluation.beforeTraining",
-            lambda s: s.data.has_validation or s.evaluation == EvaluationSpec(),
-        ),
-    )
+    rules = COMBINATIONS
+
+    @property
+    def adapter_type(self) -> AdapterType:
+        return self.adapter.type or self._default_adapter_type
+
+    @property
+    def _default_adapter_type(self) -> AdapterType:
+        return "none" if self.model.from_scratch and not self.relora else "lora"
 
     def dependent_defaults(self) -> dict[tuple[str, str], Any]:
         """The defaults that follow from other fields, by section and field."""
-        return {
+        defaults: dict[tuple[str, str], Any] = {
             ("model", "tokenizer"): self.model.name,
-            ("training", "learningRate"): 2e-5 if self.adapter.type == "none" else 2e-4,
+            ("adapter", "type"): self._default_adapter_type,
+            ("training", "learningRate"): 2e-5 if self.adapter_type == "none" else 2e-4,
         }
+        if self.adapter_type == "mora":
+            defaults["adapter", "moraType"] = 1 if self.relora else 6
+        if self.adapter_type == "adalora":
+            defaults["adapter", "adaloraInitialRank"] = math.ceil(1.5 * self.adapter.rank)
+        if self.relora:
+            defaults["relora", "warmupSteps"] = self.relora.every // 10
+        return defaults
 
     def resolved(self) -> dict[str, Any]:
         """The spec with every default spelled out."""
@@ -66,6 +73,6 @@ class Spec(Section):
             values[section].setdefault(field, default)
         return values
 
-    @property
-    def learning_rate(self) -> float:
-        return float(self.resolved()["training"]["learningRate"])
+    def value(self, section: str, field: str) -> Any:
+        """A field whose default follows from other fields."""
+        return self.resolved()[section].get(field)

@@ -1,46 +1,65 @@
-"""The model to start from, and the adapter to train on it."""
+"""The model to start from."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from kubetune_api.base import Count, Location, Name, Rule, Section
+from kubetune_api.base import Location, Name, Rule, Section
+
+PRESETS = ("llama-250m", "llama-1b")
+_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 
 class ModelSpec(Section):
     name: Location
-    """A Hub id or a folder."""
+    """A Hub id or a folder. With fromScratch also a config file, llama-250m or llama-1b."""
     revision: Name = "main"
     """A branch, tag or commit on the Hub. It is pinned to a commit at the first start."""
     tokenizer: Location | None = None
     """A Hub id or a folder. Default: model.name."""
+    from_scratch: bool = False
+    """Start from random weights, with the tokenizer's vocabulary."""
     config: dict[str, Any] = Field(default={})
     """Overrides of the model's config, such as {attention_dropout: 0.1}."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of frozen weights and of the arithmetic; trained weights and optimizer state stay in float32.
     auto is bfloat16 where the hardware does it natively."""
+    quantization: Literal["none", "nf4", "int8"] = "none"
+    """Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or in 8."""
+    special_tokens: Annotated[dict[str, Name], Field(max_length=16)] = {}
+    """Tokens by role, such as {pad_token: "<pad>"}. The embedding rows of new ones are trained and exported."""
+    extra_tokens: Annotated[list[Name], Field(max_length=4096)] = []
+    """Ordinary tokens to add. Their embedding rows are trained and exported."""
+    weights: Location | None = None
+    """A safetensors file, or a folder of them, to load over the model. A key that matches nothing is an error."""
+    train: Annotated[list[Name], Field(max_length=256)] = []
+    """Parts of parameter names to train in full. With no adapter, these alone train."""
+    freeze: Annotated[list[Name], Field(max_length=256)] = []
+    """Parts of parameter names not to train, the adapter's included. It wins over train."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
-
-class AdapterSpec(Section):
-    type: Literal["lora", "none"] = "lora"
-    """The kind of adapter. none trains every weight."""
-    rank: Count = 16
-    """The rank of the update to each layer."""
-    alpha: Annotated[float, Field(gt=0)] = 32
-    """The update is scaled by alpha / rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Dropout on the adapter's input."""
-    target_modules: Annotated[list[Name], Field(min_length=1, max_length=1024)] | None = None
-    """The layers to adapt, by the end of their names, such as q_proj. Default: every linear layer but the head."""
+    @field_validator("config")
+    @classmethod
+    def _refuse_nulls(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for key, value in config.items():
+            if value is None:
+                raise ValueError(f"{key} is null, which kubectl apply drops; a cluster would train another model")
+            if isinstance(value, dict):
+                cls._refuse_nulls(value)
+        return config
 
     rules = (
         Rule(
-            "type",
-            "none trains every weight, so rank, alpha, dropout and targetModules do not apply",
-            "self.type != 'none' || self.rank == 16 && self.alpha == 32.0 && self.dropout == 0.0"
-            " && !has(self.targetModules)",
-            lambda a: a.type != "none" or (a.rank, a.alpha, a.dropout, a.target_modules) == (16, 32, 0, None),
+            "specialTokens",
+            f"the roles are {', '.join(_TOKEN_ROLES)}",
+            f"self.specialTokens.all(role, role in {list(_TOKEN_ROLES)})",
+            lambda m: all(role in _TOKEN_ROLES for role in m.special_tokens),
+        ),
+        Rule(
+            "name",
+            "llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer",
+            f"!(self.name in {list(PRESETS)}) || self.fromScratch && has(self.tokenizer)",
+            lambda m: m.name not in PRESETS or (m.from_scratch and m.tokenizer),
         ),
     )

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kubetune_api.base import Count, Rule, Section
+from kubetune_api.base import Count, Rule, Section, Steps
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -22,12 +22,12 @@ class TrainingSpec(Section):
     """How the learning rate falls after the warm-up."""
     min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0
     """Where the schedule ends, as a share of the peak."""
-    warmup_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    warmup_steps: Steps | None = None
     """Steps over which the learning rate rises from 0. Default: from warmupRatio."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     """The warm-up as a share of all steps, rounded up."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer. sgd has no momentum."""
+    optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    """The optimizer. adamw8bit keeps its state in 8 bits; sgd has no momentum."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """AdamW's decay rates."""
     epsilon: Annotated[float, Field(gt=0)] = 1e-8

@@ -1,54 +1,139 @@
-"""Decides what trains. A kind of adapter is one `AdaptedLinear`; `none` adapts no layer and trains every weight."""
+"""Everything that trains: the adapter's layers, the rows of new tokens, and any of the model's own weights."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from kubetune_api.spec import Spec
-from kubetune_trainer.adapters.layer import AdaptedLinear, matrix_of
-from kubetune_trainer.adapters.lora import LoraLinear
-from kubetune_trainer.adapters.targets import find_targets
+from kubetune_api.errors import InputError
+from kubetune_api.spec.adapter import AdapterSpec
+from kubetune_trainer.adapters import selection
+from kubetune_trainer.adapters.kinds import KINDS
+from kubetune_trainer.adapters.layer import AdaptedLinear, Start
+from kubetune_trainer.adapters.new_rows import new_rows_for
+from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.linear import linear_layers, matrix_of, set_matrix
+from kubetune_trainer.model.placement import place
+from kubetune_trainer.model.quantization import QuantizedLinear, round_trip
 from kubetune_trainer.seeding import derive_seed
-
-_LAYERS: dict[str, type[AdaptedLinear]] = {"lora": LoraLinear}
 
 
 class Adapter:
-    """Attaches to a frozen model, in place."""
+    """It is built beside a model as `Base.load` gives it. Training installs it in that model; an export does not."""
 
-    def __init__(self, model: Any, spec: Spec) -> None:
-        self._model = model
-        self.layers: dict[str, AdaptedLinear] = {}
-        if spec.adapter.type == "none":
-            model.requires_grad_(True)
-            return
-        for name in find_targets(model, spec.adapter.target_modules):
-            layer = _LAYERS[spec.adapter.type](model.get_submodule(name), spec.adapter)
-            layer.reset(torch.Generator().manual_seed(derive_seed(spec.training.seed, "adapter", 0, name)))
-            model.set_submodule(name, layer)
-            self.layers[name] = layer
+    def __init__(self, model: Any, base: Base) -> None:
+        self._model, self._spec = model, base.manifest.spec
+        self._stored = StoredAdapter.named_by(base)
+        self._kind = KINDS.get(self._spec.adapter_type, AdaptedLinear)
+        own = dict(model.named_parameters(remove_duplicate=False))
+        brought = self._stored.extras if self._stored else {}
+        if self._stored:
+            self._stored.load_extras(model)
+        for weight in (*selection.trained_in_full(model, self._spec), *(own[name] for name in brought if name in own)):
+            weight.requires_grad_(True)
+        for weight in selection.matching(self._spec.model.freeze, own):
+            weight.requires_grad_(False)
+        self.carried: dict[str, nn.Parameter] = {
+            name: weight for name, weight in model.named_parameters() if weight.requires_grad or name in brought
+        }
+        """The model's own weights that are no longer as the base has them."""
 
-    @staticmethod
-    def weights_dtype(spec: Spec, arithmetic: torch.dtype) -> torch.dtype:
-        """The type to load the model in. Weights that will train must not be rounded on the way in."""
-        return torch.float32 if spec.adapter.type == "none" else arithmetic
+        linear = linear_layers(model)
+        self._frozen_layers = {name: layer for name, layer in linear.items() if f"{name}.weight" not in self.carried}
+        self.layers = self._build_layers(linear)
+        self.new_rows = new_rows_for(model, base.new_ids)
 
-    def trained(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self._model.named_parameters() if parameter.requires_grad}
+        selection.require_matches("model.freeze", self._spec.model.freeze, own | self._added())
+        for added in selection.matching(self._spec.model.freeze, self._added()):
+            added.requires_grad_(False)
+        if not self.trained():
+            raise InputError("model.freeze leaves nothing to train")
 
-    def target_names(self) -> list[str]:
-        """Names that pick exactly the adapted layers: their last parts, as servers expect, where those are enough."""
-        endings = {name.rpartition(".")[2] for name in self.layers}
-        picked = {name for name, _ in self._model.named_modules() if name.rpartition(".")[2] in endings}
-        return sorted(endings if picked == self.layers.keys() else self.layers)
+    def _build_layers(self, linear: dict[str, nn.Module]) -> dict[str, AdaptedLinear]:
+        if self._spec.adapter_type == "none":
+            return {}
+        settings = AdapterSpec.model_validate(self._spec.resolved()["adapter"])
+        names = selection.targets(linear, settings.target_modules)
+        if self._stored:
+            if settings.target_modules and set(names) != self._stored.layers.keys():
+                raise InputError(f"adapter.targetModules names other layers than the adapter in {FIELD} has")
+            settings, names = self._stored.reconciled(self._spec, settings), self._stored.targets(self._frozen_layers)
+        if not (names := [name for name in names if name in self._frozen_layers]):
+            raise InputError("no layer is left to adapt, since model.train trains them in full. Set adapter.type: none")
+        return {name: self._kind(linear[name], settings) for name in names}
+
+    # Its tensors
+
+    def layer_tensors(self) -> dict[str, Tensor]:
+        return {f"{name}.{key}": t for name, layer in self.layers.items() for key, t in layer.own_tensors().items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds."""
+        return self._added() | self.carried
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors().items() if tensor.requires_grad}
+
+    def _added(self) -> dict[str, Tensor]:
+        once = {id(rows): name for name, rows in reversed(self.new_rows.items())}
+        return self.layer_tensors() | {f"{name}.new_rows": self.new_rows[name].rows for name in once.values()}
+
+    # Training
+
+    def install(self, device: torch.device, dtype: torch.dtype, total_steps: int) -> None:
+        """Make the model the one that trains: quantised, adapted, on its device and in its type."""
+        self._total_steps = total_steps
+        self._kind.check_length(self._spec.adapter, total_steps)
+        if (kind := self._spec.model.quantization) != "none":
+            for name in list(self._frozen_layers):
+                self._frozen_layers[name] = QuantizedLinear(self._frozen_layers[name], kind, device, dtype)
+                self._model.set_submodule(name, self._frozen_layers[name])
+        for name, layer in self.layers.items():
+            layer.base = self._frozen_layers[name]
+            self._model.set_submodule(name, layer)
+        for name, rows in self.new_rows.items():
+            rows.install(self._model.get_submodule(name))
+        place(self._model, self.tensors().values(), device, dtype)
+
+    def start(self, merges: int) -> None:
+        """Give the layers the weights that they have after so many merges, and before the next step."""
+        mora_types = self._spec.relora.mora_types if self._spec.relora else 2
+        for name, layer in self.layers.items():
+            generator = torch.Generator().manual_seed(derive_seed(self._spec.training.seed, "adapter", merges, name))
+            layer.reset(Start(generator, merges, mora_types))
+        if self._stored and not merges:
+            self._stored.load_into(self.layers)
+
+    def penalty(self) -> Tensor | None:
+        return self._kind.penalty(list(self.layers.values()))
+
+    def after_update(self, step: int) -> None:
+        self._kind.after_update(list(self.layers.values()), step, self._total_steps)
+
+    def adopt(self, master: Any) -> None:
+        """Take each adapted layer's frozen weight from a plain model, rounding it afresh."""
+        for name, layer in self.layers.items():
+            layer.replace_frozen(master.get_submodule(name).weight)
+
+    # Merging
 
     @torch.no_grad()
-    def merge_and_detach(self, dtype: torch.dtype) -> None:
-        """Leave a plain model. Each merged weight is computed in float32 and rounded once, to `dtype`."""
+    def round_as_trained(self, model: Any, device: torch.device, adapted_only: bool = False) -> None:
+        """Give a plain model the matrices that a quantised one computes with."""
+        if (kind := self._spec.model.quantization) != "none":
+            for name in self.layers if adapted_only else self._frozen_layers:
+                layer = model.get_submodule(name)
+                set_matrix(layer, round_trip(matrix_of(layer), kind, device), torch.float32)
+
+    @torch.no_grad()
+    def merge_into(self, model: Any, dtype: torch.dtype) -> None:
+        """Make a plain model compute what was trained. Each weight is computed in float32 and rounded once."""
         for name, layer in self.layers.items():
-            merged = layer.merged(matrix_of(layer.base).float())
-            layer.base.weight.data = torch.empty_like(layer.base.weight, dtype=dtype)
-            matrix_of(layer.base).copy_(merged)
-            self._model.set_submodule(name, layer.base)
-        self.layers = {}
+            plain, device = model.get_submodule(name), next(layer.parameters()).device
+            set_matrix(plain, layer.merged(matrix_of(plain).to(device, torch.float32)), dtype)
+        for name, weight in model.named_parameters():
+            weight.data = self.carried.get(name, weight).data.to("cpu", dtype if weight.is_floating_point() else None)
+        for name, rows in self.new_rows.items():
+            table = model.get_submodule(name).weight
+            table.data = rows(table)

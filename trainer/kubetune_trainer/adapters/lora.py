@@ -1,15 +1,20 @@
-"""LoRA: y = W x + (alpha / rank) B A drop(x)."""
+"""LoRA, and the two adapters that are small changes to it."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from kubetune_api.spec.model import AdapterSpec
-from kubetune_trainer.adapters.layer import AdaptedLinear, matrix_of
+from kubetune_api.errors import InputError
+from kubetune_api.spec.adapter import AdapterSpec
+from kubetune_trainer.adapters.layer import AdaptedLinear, Start
 
 
 class LoraLinear(AdaptedLinear):
+    """y = W x + (alpha / rank) B A drop(x)."""
+
+    peft_names = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight"}
+
     def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
         super().__init__(base, spec)
         self.scale = spec.alpha / spec.rank
@@ -17,29 +22,75 @@ class LoraLinear(AdaptedLinear):
         self.lora_B = self.new_weight(self.out_features, spec.rank)
 
     @torch.no_grad()
-    def reset(self, generator: torch.Generator) -> None:
-        bound = self.in_features**-0.5
-        self.lora_A.copy_(torch.empty(self.lora_A.shape).uniform_(-bound, bound, generator=generator))
+    def reset(self, start: Start) -> None:
+        self.lora_A.copy_(self._draw_a(start.generator))
         self.lora_B.zero_()
 
-    def forward(self, x: Tensor) -> Tensor:
-        matrix = matrix_of(self.base)
-        flat = x.reshape(-1, self.in_features).to(matrix.dtype)
-        low = self.dropout(flat) @ self.lora_A.to(flat.dtype).T
-        output = (low * self.scale) @ self.lora_B.to(flat.dtype).T
-        if self.bias is not None:
-            output = output + self.bias
-        # The frozen product accumulates onto the update, in float32 inside the kernel, and the sum is rounded once.
-        # Added to a product that is already rounded to bfloat16, as peft adds it, a small update is lost.
-        result: Tensor = output.addmm_(flat, matrix.T).view(*x.shape[:-1], self.out_features)
-        return result
+    def change(self, flat: Tensor) -> Tensor:
+        return (flat @ self.lora_A.to(flat.dtype).T * self.scale) @ self.lora_B.to(flat.dtype).T
 
     def merged(self, matrix: Tensor) -> Tensor:
         return torch.addmm(matrix, self.lora_B, self.lora_A, alpha=self.scale)
 
-    def peft_tensors(self) -> dict[str, Tensor]:
-        return {"lora_A.weight": self.lora_A, "lora_B.weight": self.lora_B}
+    @classmethod
+    def peft_config(cls, layers: dict[str, Self]) -> dict[str, Any]:
+        spec = next(iter(layers.values())).spec
+        return {"peft_type": "LORA", "r": spec.rank, "lora_alpha": spec.alpha}
 
-    def peft_config(self) -> dict[str, Any]:
-        spec = self.spec
-        return {"peft_type": "LORA", "r": spec.rank, "lora_alpha": spec.alpha, "lora_dropout": spec.dropout}
+    def _draw_a(self, generator: torch.Generator) -> Tensor:
+        bound = self.in_features**-0.5
+        return torch.empty(self.lora_A.shape).uniform_(-bound, bound, generator=generator)
+
+
+class AsymmetricLinear(LoraLinear):
+    """A has orthonormal rows and is frozen; only B trains."""
+
+    def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
+        super().__init__(base, spec)
+        if spec.rank > self.in_features:
+            raise InputError(
+                f"adapter.rank: a layer with {self.in_features} inputs has no {spec.rank} orthonormal rows"
+            )
+        self.lora_A.requires_grad_(False)
+
+    def _draw_a(self, generator: torch.Generator) -> Tensor:
+        basis: Tensor = torch.linalg.qr(torch.randn(self.in_features, self.spec.rank, generator=generator)).Q
+        return basis.T
+
+
+class DoraLinear(LoraLinear):
+    """LoRA's matrix gives each row's direction, and a trained magnitude its length."""
+
+    peft_names = LoraLinear.peft_names | {"magnitude": "lora_magnitude_vector"}
+
+    def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
+        super().__init__(base, spec)
+        self.magnitude = self.new_weight(self.out_features)
+
+    @torch.no_grad()
+    def reset(self, start: Start) -> None:
+        super().reset(start)
+        self.magnitude.copy_(self._row_norms())
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = self.flattened(x)
+        output = self.add_frozen_product(self.change(self.dropout(flat)), flat) * (self.magnitude / self._row_norms())
+        if self.bias is not None:
+            output = output + self.bias
+        return output.to(flat.dtype).view(*x.shape[:-1], self.out_features)
+
+    def merged(self, matrix: Tensor) -> Tensor:
+        # The factor is the one that training applied. Were it taken from `matrix`, which may be the unrounded one, each
+        # merge would write the rounding of the last into the row lengths.
+        return super().merged(matrix) * (self.magnitude / self._row_norms())[:, None]
+
+    @classmethod
+    def peft_config(cls, layers: dict[str, Self]) -> dict[str, Any]:
+        return super().peft_config(layers) | {"use_dora": True}
+
+    @torch.no_grad()
+    def _row_norms(self) -> Tensor:
+        """A constant to the backward pass."""
+        with torch.autocast(self.magnitude.device.type, enabled=False):
+            norms: Tensor = torch.linalg.vector_norm(super().merged(self.frozen_matrix()), dim=1)
+        return norms.clamp_min(1e-12)

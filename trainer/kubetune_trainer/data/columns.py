@@ -16,6 +16,7 @@ class Found:
     completion: str = ""
     details: str | None = None
     """The `input` that goes with an `instruction`."""
+    system: str | None = None
     tools: str | None = None
 
 
@@ -46,12 +47,14 @@ def find_columns(wanted: Columns, header: tuple[str, ...]) -> Found:
             "set data.columns, such as {prompt: question, completion: answer} or {messages: dialogue}"
         )
 
+    system, tools = find("system"), find("tools")
     conversation_names = ("messages", "conversations")
     if wanted.messages or (not wanted.prompt and not wanted.completion and find(*conversation_names)):
-        return Found(messages=need("messages", *conversation_names), tools=find("tools"))
+        return Found(messages=need("messages", *conversation_names), system=system, tools=tools)
     prompt, completion = need("prompt", "prompt", "instruction", "input"), need("completion", "completion", "output")
-    details = find("input") if _plain(prompt) == "instruction" and _plain(completion) != "input" else None
-    return Found(prompt=prompt, completion=completion, details=details, tools=find("tools"))
+    details = find("input") if _plain(prompt) == "instruction" or not wanted.prompt else None
+    details = None if details in (prompt, completion) else details
+    return Found(prompt=prompt, completion=completion, details=details, system=system, tools=tools)
 
 
 def _plain(name: str) -> str:

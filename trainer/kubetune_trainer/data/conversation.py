@@ -18,32 +18,39 @@ _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    context: int = 0
-    """How many messages at the start are prompt, even where they are the assistant's."""
+    """An assistant's message is trained unless its `weight` is 0."""
     tools: list[Any] | None = None
 
     @property
     def replies(self) -> list[int]:
         """The positions of the messages to train on."""
-        return [at for at, message in enumerate(self.messages) if at >= self.context and message["role"] == "assistant"]
+        return [at for at, m in enumerate(self.messages) if m["role"] == "assistant" and m.get("weight") != 0]
 
 
 def to_conversation(row: object, wanted: Columns, details_heading: str) -> Conversation:
     if not isinstance(row, dict):
         raise InputError("a row must be an object with named fields")
-    found = find_columns(wanted, tuple(row))
-    tools = _decoded(row[found.tools], found.tools) if found.tools and row[found.tools] else None
+    found = find_columns(wanted, tuple(name for name in row if name != "messages" or row[name] is not None))
     if found.messages:
-        conversation = Conversation(_messages(_decoded(row[found.messages], found.messages)), tools=tools)
+        messages = _messages(_decoded(row[found.messages], found.messages))
     else:
-        prompt = _turns(row, found.prompt, "user")
-        if found.details and row[found.details] is not None:
-            details = _text(row[found.details], found.details)
-            prompt[-1]["content"] += details_heading + details if details.strip() else ""
-        conversation = Conversation(prompt + _turns(row, found.completion, "assistant"), len(prompt), tools)
+        prompt: list[Message] = [message | {"weight": 0} for message in _turns(row, found.prompt, "user")]
+        if details := _optional_text(row, found.details):
+            prompt[-1]["content"] += details_heading + details
+        messages = prompt + _turns(row, found.completion, "assistant")
+    if (system := _optional_text(row, found.system)) and all(message["role"] != "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    tools = row[found.tools] if found.tools else None
+    is_list = isinstance(tools, list) or str(tools).startswith("[")  # Otherwise the name means something else.
+    conversation = Conversation(messages, (_decoded(tools, "tools") or None) if is_list else None)
     if not conversation.replies:
         raise InputError("the conversation has no assistant message to train on")
     return conversation
+
+
+def _optional_text(row: dict[str, Any], column: str | None) -> str:
+    text = "" if column is None or row[column] is None else _text(row[column], column)
+    return text if text.strip() else ""
 
 
 def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:

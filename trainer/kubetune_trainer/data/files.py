@@ -13,6 +13,7 @@ from kubetune_api.errors import InputError
 MAX_ROW_CHARACTERS = 2**24
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 20
+_QUOTING = 'Write a cell that starts with a quote as a spreadsheet does ("""Yes,"" she said."), or use JSONL'
 
 Located = tuple[str, Any]
 """A row, after the words that say where it stands: `train.jsonl, line 3`."""
@@ -47,8 +48,8 @@ def read_table(path: Path, name: str, check_header: Callable[[tuple[str, ...]], 
     """CSV or TSV. The header is the first line that `check_header` accepts, under whichever separator."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path, name)
-    header_line, separator, header = _find_header(lines, name, check_header)
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    header_line, separator, spaced, header = _find_header(lines, name, check_header)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     where = f"{name}, line {header_line + 1}"
     try:
         for cells in reader:
@@ -58,15 +59,18 @@ def read_table(path: Path, name: str, check_header: Callable[[tuple[str, ...]], 
                         f"{where}: {len(cells)} cells, but the header has {len(header)}. "
                         f"A cell that holds {separator!r} or a line break needs double quotes"
                     )
+                if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise InputError(f"{where}: a quote at the start of a cell takes in the next row. {_QUOTING}")
                 yield where, dict(zip(header, cells, strict=False))
             where = f"{name}, line {header_line + reader.line_num + 1}"
     except csv.Error as error:
-        raise InputError(f"{where}: wrong quoting: {error}") from None
+        raise InputError(f"{where}: wrong quoting: {error}. {_QUOTING}") from None
 
 
 def _find_header(
     lines: Iterator[str], name: str, check: Callable[[tuple[str, ...]], object]
-) -> tuple[int, str, tuple[str, ...]]:
+) -> tuple[int, str, bool, tuple[str, ...]]:
+    """Its line, its separator, whether a space follows each separator, and its names."""
     refusals = []
     for number, line in zip(range(1, _MAX_TITLE_LINES + 1), lines, strict=False):
         for separator in _SEPARATORS:
@@ -78,7 +82,7 @@ def _find_header(
             except InputError as refusal:
                 refusals.append((len(header), f"{name}, line {number}: {refusal}"))
             else:
-                return number, separator, tuple(header)
+                return number, separator, 0 < line.count(separator) == line.count(f"{separator} "), tuple(header)
     raise InputError(max(refusals, key=lambda refusal: refusal[0])[1] if refusals else f"{name} is empty")
 
 

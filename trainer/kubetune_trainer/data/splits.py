@@ -42,6 +42,8 @@ def _load(manifest: Manifest, inputs: Inputs, encoder: Encoder, split: str) -> R
         pinned = PinnedSource(source, manifest, inputs)
         table, counts = tokenised(pinned, source.columns or manifest.spec.data.columns, encoder)
         tables.append(table)
+        if bare := np.count_nonzero(table.data["supervised"].to_numpy() == 1):
+            log.warning("%s: %d rows train only one token. An empty completion teaches silence", pinned.name, bare)
         if counts.cut or counts.dropped:
             log.warning(
                 "%s: of %d rows, %d were cut at data.maxLength (%d tokens) and %d dropped with nothing left to train",

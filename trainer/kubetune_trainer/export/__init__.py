@@ -1,7 +1,7 @@
 """The export is made from the base model and a checkpoint, never from the live model.
 
-So it is the same whichever attempt makes it, and frozen weights come out as they were stored, not as training rounded
-them.
+So it is the same whichever attempt makes it, and frozen weights come out as they were stored rather than rounded to
+bfloat16. Quantisation is no mere rounding, and the adapter has learned around it, so that is applied again.
 """
 
 import shutil
@@ -12,48 +12,51 @@ import torch
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import load_manifest
-from kubetune_api.spec import Spec
 from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.export.card import write_card
 from kubetune_trainer.export.peft_format import write_peft_adapter
-from kubetune_trainer.export.serving import set_generation_config, write_tokenizer
-from kubetune_trainer.inputs import model_fingerprints, refuse_changes
+from kubetune_trainer.inputs import require_same_model
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.storage.checkpoints import find_damage
+from kubetune_trainer.model.serving import write_model, write_tokenizer
+from kubetune_trainer.relora import merges_behind
 from kubetune_trainer.storage.rundir import ADAPTER, JOB, MODEL, RunDirectory
+from kubetune_trainer.storage.seal import find_damage, snapshot_under
 from kubetune_trainer.storage.staging import Staging, sync_tree
 from kubetune_trainer.storage.state import load_weights
 
 
 class Export:
-    def __init__(self, spec: Spec, base: Base, directory: RunDirectory, step: int) -> None:
-        self._spec, self._base, self._step = spec, base, step
-        self._model = base.load(None, torch.device("cpu"))
-        named = [name for name in (spec.export.dtype, spec.model.dtype) if name != "auto"]
-        self._dtype = getattr(torch, named[0]) if named else self._model.dtype
-        self._adapter = Adapter(self._model, spec)
-        load_weights(self._adapter.trained(), directory.checkpoint(step))
+    def __init__(self, base: Base, directory: RunDirectory, step: int) -> None:
+        self._spec, self._base, self._step = base.manifest.spec, base, step
+        snapshot = snapshot_under(directory, step)
+        self._snapshot = None if snapshot is None else directory.snapshot(snapshot)
+        self._model = base.load(self._snapshot)
+        self._adapter = Adapter(self._model, base)
+        self._adapter.start(merges_behind(self._spec, snapshot))
+        load_weights(self._adapter, directory.checkpoint(step))
 
     def write_adapter(self, folder: Path) -> None:
         folder.mkdir()
-        write_peft_adapter(folder, self._adapter, self._base)
+        base = (str(self._snapshot), None) if self._snapshot else (self._base.location, self._base.inputs.model_commit)
+        write_peft_adapter(folder, self._model, self._adapter, *base)
         write_tokenizer(folder, self._base)
 
     def write_merged(self, folder: Path) -> None:
-        """This uses the adapter up."""
-        self._adapter.merge_and_detach(self._dtype)
-        for parameter in self._model.parameters():
-            parameter.data = parameter.data.to(self._dtype)
-        set_generation_config(self._model, self._base)
-        self._model.save_pretrained(folder)
-        write_tokenizer(folder, self._base)
+        """This uses the model up."""
+        named = [getattr(torch, name) for name in (self._spec.export.dtype, self._spec.model.dtype) if name != "auto"]
+        dtype = named[0] if named else self._base.config.dtype or self._model.dtype
+        self._adapter.round_as_trained(self._model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._adapter.merge_into(self._model, dtype)
+        roles = [f"{role}_id" for role in self._spec.model.special_tokens]
+        self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
+        write_model(folder, self._model, self._base)
         write_card(folder, self._spec, self._base, self._step)
 
 
-def export_run(spec: Spec, base: Base, directory: RunDirectory, staging: Staging, step: int) -> dict[str, str]:
+def export_run(base: Base, directory: RunDirectory, staging: Staging, step: int) -> dict[str, str]:
     """Write adapter/ and model/ as the job asks. Returns the folders by name."""
-    export = Export(spec, base, directory, step)
-    wanted = {ADAPTER: spec.export.adapter and spec.adapter.type != "none", MODEL: spec.export.merged}
+    spec, export = base.manifest.spec, Export(base, directory, step)
+    wanted = {ADAPTER: spec.export.adapter and spec.adapter_type != "none", MODEL: spec.export.merged}
     for name, write in ((ADAPTER, export.write_adapter), (MODEL, export.write_merged)):
         if wanted[name]:
             with staging.publish(directory / name) as draft:
@@ -77,11 +80,13 @@ def export_checkpoint(directory: RunDirectory, step: int | None, output: Path) -
         raise InputError(f"{output} already exists. Choose a new or empty folder")
 
     manifest = load_manifest(directory / JOB)
-    now = model_fingerprints(manifest)
-    refuse_changes({name: old for name, old in record.fingerprints.items() if name in now}, now)
-    export = Export(manifest.spec, Base(manifest, record), directory, step)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=output.parent, prefix=f".{output.name}."))
+    require_same_model(manifest, record)
+    export = Export(Base(manifest, record), directory, step)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=output.parent, prefix=f".{output.name}."))
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}") from None
     try:
         export.write_merged(scratch / MODEL)
         sync_tree(scratch / MODEL)

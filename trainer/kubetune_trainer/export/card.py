@@ -12,10 +12,10 @@ from kubetune_trainer.model.base import Base
 
 def write_card(folder: Path, spec: Spec, base: Base, step: int) -> None:
     header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["kubetune", spec.task]}
-    facts = {"runId": run_id(spec), "steps": step, "adapter": spec.adapter.type, "template": base.template.name}
-    if base.commit:
+    facts = {"runId": run_id(spec), "steps": step, "adapter": spec.adapter_type, "template": base.template.name}
+    if base.inputs.model_commit and not spec.model.from_scratch:
         header["base_model"] = spec.model.name
-        facts["baseCommit"] = base.commit
+        facts["baseCommit"] = base.inputs.model_commit
     settings = yaml.safe_dump(facts | definition(spec), sort_keys=False, allow_unicode=True)
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"

@@ -1,33 +1,63 @@
-"""An adapter as peft stores it."""
+"""Writes an adapter as peft stores it."""
 
 import json
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from kubetune_trainer.adapters import Adapter
-from kubetune_trainer.model.base import Base
-
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
+from kubetune_trainer.adapters.stored import CONFIG, PREFIX, WEIGHTS
 
 
-def write_peft_adapter(folder: Path, adapter: Adapter, base: Base) -> None:
-    layers = adapter.layers
+@torch.no_grad()
+def write_peft_adapter(folder: Path, model: Any, adapter: Adapter, base: str, revision: str | None) -> None:
     tensors = {
-        f"{PREFIX}{name}.{key}": tensor.detach().contiguous()
-        for name, layer in layers.items()
+        f"{name}.{key}": tensor
+        for name, layer in adapter.layers.items()
         for key, tensor in layer.peft_tensors().items()
     }
-    first = next(iter(layers.values()))
-    config = first.peft_config() | {
+    whole_modules, beside = _trained_beside(model, adapter)
+    first = next(iter(adapter.layers.values()))
+    config = first.peft_config(adapter.layers) | {
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.location,
-        "revision": base.commit,
-        "target_modules": adapter.target_names(),
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "target_modules": _target_names(model, adapter),
+        "modules_to_save": whole_modules or None,
+        "lora_dropout": first.spec.dropout,
         "fan_in_fan_out": isinstance(first.base, Conv1D),
         "inference_mode": True,
     }
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    # Copies, since a tied head and its embeddings are stored under both names.
+    stored = {PREFIX + name: t.clone(memory_format=torch.contiguous_format) for name, t in (tensors | beside).items()}
+    save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _target_names(model: Any, adapter: Adapter) -> list[str]:
+    """Names that pick exactly the adapted layers: their last parts, as servers expect, where those are enough."""
+    endings = {name.rpartition(".")[2] for name in adapter.layers}
+    picked = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
+    return sorted(endings if picked == adapter.layers.keys() else adapter.layers)
+
+
+def _trained_beside(model: Any, adapter: Adapter) -> tuple[list[str], dict[str, Tensor]]:
+    """The model's own tensors that trained, and the modules that peft is to replace whole with them."""
+    carried = {id(weight) for weight in adapter.carried.values()}
+    modules: list[str] = []
+    tensors: dict[str, Tensor] = {}
+    for name, module in model.named_modules():
+        own = {key: weight for key, weight in module.named_parameters(recurse=False) if id(weight) in carried}
+        if name in adapter.new_rows:
+            own["weight"] = adapter.new_rows[name](module.weight.float())
+        if name in adapter.layers:
+            own = {f"base_layer.{key}": weight for key, weight in own.items()}
+        elif own and not any(module.children()):
+            modules.append(name)
+            own = module.state_dict() | own
+        tensors |= {f"{name}.{key}": weight for key, weight in own.items()}
+    return modules, tensors

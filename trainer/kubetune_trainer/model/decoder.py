@@ -1,6 +1,7 @@
 """Runs a causal language model on rows, and gives back what its head would see."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,18 @@ class Decoder:
             log.info("Rows are padded, because this model cannot take them end to end: %s", obstacle)
         else:
             use_row_dropout(model, self._layout)
+        self._dropout_spans_rows = self._probe_dropout()
+        if self._dropout_spans_rows:
+            log.info("Each row has a forward pass to itself, because this model's dropout cannot be drawn row by row")
+
+    @property
+    def longest_shared(self) -> float:
+        """A longer row would change what its neighbours in a micro-batch compute."""
+        if self.model.training and self._dropout_spans_rows:
+            return 0
+        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
+        # LongRoPE chooses its frequencies from the largest position in the whole input.
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
@@ -71,11 +84,25 @@ class Decoder:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def _probe_tokens(self) -> list[Integers]:
+        return np.split(np.arange(1, 13) * (self.head.layer.out_features // 16), 3)
+
+    @torch.no_grad()
+    def _probe_dropout(self) -> bool:
+        """Whether one row's seed has any effect on another row."""
+        if self.padded and any(isinstance(module, nn.Dropout) and module.p for module in self.model.modules()):
+            return True
+        ids = self._probe_tokens()[0]
+        self.set_training(True)
+        both, new_first, new_last = (
+            self.hidden_states([Row(ids, ids, seed) for seed in seeds]) for seeds in ((0, 1), (2, 1), (0, 2))
+        )
+        return max(_distance(both[4:], new_first[4:]), _distance(both[:4], new_last[:4])) > 1e-3
+
     @torch.no_grad()
     def _try_without_padding(self) -> str | None:
         """Switch to rows end to end if that gives what the stock model gives. Otherwise say what is in the way."""
-        tokens = np.arange(1, 13) * (self.head.layer.out_features // 16)
-        first, other, last = (Row(ids, ids) for ids in np.split(tokens, 3))
+        first, other, last = (Row(ids, ids) for ids in self._probe_tokens())
         tolerance = 1e-4 if self.dtype == torch.float32 else 1e-1
         expected = self.hidden_states([last])
         forked = np.concatenate([last.input_ids[:2], other.input_ids[:2]])

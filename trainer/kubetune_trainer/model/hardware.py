@@ -3,9 +3,13 @@
 import resource
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any, Literal
 
+import numpy as np
 import torch
+
+from kubetune_trainer.model.quantization import QuantizedLinear
 
 _CPU_MICRO_BATCH_TOKENS = 1024  # Larger ones are no faster.
 _MAX_MICRO_BATCH_TOKENS = 16384
@@ -23,9 +27,10 @@ def micro_batch_tokens(model: Any, dtype: torch.dtype) -> int:
         return _CPU_MICRO_BATCH_TOKENS
     # A trained weight brings a gradient, two moments and a copy in the arithmetic's type.
     fixed = sum(parameter.nbytes * (5 if parameter.requires_grad else 1) for parameter in model.parameters())
+    fixed += quantized_weights(model)  # at most a byte each
     room = 0.8 * torch.cuda.get_device_properties(model.device).total_memory - fixed - 2**32  # less the head's chunk
     config = model.config.get_text_config()
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    inner = np.max(getattr(config, "intermediate_size", None) or 4 * config.hidden_size)  # It may differ by layer.
     per_token = config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) * dtype.itemsize
     return int(min(max(room / per_token, 1), _MAX_MICRO_BATCH_TOKENS))
 
@@ -51,9 +56,17 @@ def matmul_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
 def flops_per_token(model: Any) -> tuple[int, int]:
     """The matrix products of a forward and backward pass: for every token, and more for a supervised one."""
 
-    def flops(weight: torch.Tensor) -> int:
-        return weight.numel() * (6 if weight.requires_grad else 4)
+    def flops(weights: Iterable[torch.Tensor]) -> int:
+        return sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)
 
-    head = model.get_output_embeddings().weight
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)} | {id(head)}
-    return sum(flops(weight) for weight in model.parameters() if id(weight) not in tables), flops(head)
+    head = model.get_output_embeddings()
+    tables = [head, *(module for module in model.modules() if isinstance(module, torch.nn.Embedding))]
+    looked_up = {id(weight) for table in tables for weight in table.parameters()}
+    layers = flops(weight for weight in model.parameters() if id(weight) not in looked_up)
+    return layers + 4 * quantized_weights(model), flops(head.parameters())
+
+
+def quantized_weights(model: Any) -> int:
+    return sum(
+        module.in_features * module.out_features for module in model.modules() if isinstance(module, QuantizedLinear)
+    )

@@ -14,7 +14,7 @@ from kubetune_trainer.parallel.world import World
 
 
 class DataParallel:
-    def __init__(self, parameters: Sequence[nn.Parameter], world: World) -> None:
+    def __init__(self, parameters: Sequence[Tensor], world: World) -> None:
         self._parameters, self._world = parameters, world
         sizes = [parameter.numel() for parameter in parameters]
         self._buffer = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=world.device)

@@ -1,5 +1,6 @@
 """The processes of a run, and the few ways in which they talk."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from kubetune_api.errors import InputError, KubetuneError, PeerLostError
 from kubetune_trainer.parallel.topology import Topology
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -82,6 +85,10 @@ class World:
 
 def _claim_device(local_rank: int, processes: int) -> torch.device:
     if not torch.cuda.is_available():
+        if os.environ.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "none", "void"):
+            log.warning(
+                "Training on the CPU: this container was given a GPU, but torch %s sees none", torch.__version__
+            )
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // processes))
         return torch.device("cpu")

@@ -15,10 +15,10 @@ from kubetune_trainer import inputs
 from kubetune_trainer.storage.staging import ATTEMPTS, Attempt, Staging
 
 JOB, RECORD, METRICS, RESULT = "job.yaml", "run.json", "metrics.jsonl", "result.json"
-CHECKPOINTS, MODEL, ADAPTER = "checkpoints", "model", "adapter"
+CHECKPOINTS, SNAPSHOTS, MODEL, ADAPTER = "checkpoints", "snapshots", "model", "adapter"
 
 # In the order of removal: whatever a crash leaves of it is still a consistent run.
-_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, METRICS, RECORD, JOB)
+_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, RECORD, JOB)
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,14 @@ class RunDirectory:
     def checkpoint(self, step: int) -> Path:
         return self.root / CHECKPOINTS / f"step-{step:08d}"
 
+    def snapshot(self, step: int) -> Path:
+        return self.root / SNAPSHOTS / f"step-{step:08d}"
+
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first."""
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in (self / CHECKPOINTS).glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return _steps_in(self / CHECKPOINTS)
+
+    def snapshot_steps(self) -> list[int]:
+        return _steps_in(self / SNAPSHOTS)
 
     def newest_checkpoint(self) -> Saved | None:
         steps = self.checkpoint_steps()
@@ -52,27 +56,36 @@ class RunDirectory:
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self / RECORD} is damaged. Restore it, or start again with --overwrite") from None
 
+    def holds_work(self) -> bool:
+        """Whether there is anything here that took training to make."""
+        return bool(self.checkpoint_steps()) or (self / MODEL).exists() or (self / ADAPTER).exists()
+
     def finished(self, manifest: Manifest) -> Result | None:
         """The result of this very run, if it has succeeded and its export is the one asked for."""
         record = self.record()
         if record is None or record.run_id != run_id(manifest.spec) or not (self / JOB).exists():
             return None
+        # Before the result is read: the first node may be claiming the run, and it removes the result first.
+        if load_manifest(self / JOB).spec.export != manifest.spec.export:
+            return None
         try:
             result = Result.model_validate_json((self / RESULT).read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
-        if result.outcome != "Succeeded" or not all((self / name).is_dir() for name in result.exports):
+        if result.outcome != "Succeeded" or not all(
+            any((self / name).glob("*.safetensors")) for name in result.exports
+        ):
             return None
         now = inputs.fingerprints(manifest)  # Inputs may be gone by now, but must not have changed.
         inputs.refuse_changes({name: old for name, old in record.fingerprints.items() if name in now}, now)
-        if load_manifest(self / JOB).spec.export != manifest.spec.export:
-            return None
         return result.model_copy(update={"exports": {name: str(self / name) for name in result.exports}})
 
     def claim(self, manifest: Manifest, attempt: Attempt, overwrite: bool) -> Staging:
         """Become the only attempt that can write here."""
         self._refuse_foreign_files(manifest)
-        if not overwrite:
+        if overwrite:
+            inputs.require_local(manifest)  # A mistyped path must not cost the old run.
+        else:
             self._refuse_another_run(manifest)
         try:
             staging = Staging.claim(self.root, attempt)
@@ -93,9 +106,16 @@ class RunDirectory:
 
     def _refuse_another_run(self, manifest: Manifest) -> None:
         record = self.record()
-        if record and record.run_id != run_id(manifest.spec):
-            fields = differences(load_manifest(self / JOB).spec, manifest.spec)
+        if not (record or self.holds_work()) or (record and record.run_id == run_id(manifest.spec)):
+            return
+        if (fields := differences(load_manifest(self / JOB).spec, manifest.spec)) or record:
             raise InputError(
                 f"{self.root} holds another run, which differs in {', '.join(fields) or 'its run id'}. "
                 "Choose another --output, or replace that run with --overwrite"
             )
+
+
+def _steps_in(folder: Path) -> list[int]:
+    """Oldest first."""
+    names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in folder.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)

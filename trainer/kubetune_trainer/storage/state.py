@@ -1,14 +1,13 @@
 """What a checkpoint holds. Rows, learning rate and random draws follow from the step, so they are not in it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
 
-from kubetune_api.errors import DivergedError
+from kubetune_trainer.adapters import Adapter
+from kubetune_trainer.model.tensors import require_finite
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.storage.rundir import METRICS
 from kubetune_trainer.telemetry.history import History
@@ -18,31 +17,25 @@ WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 @dataclass(frozen=True)
 class State:
-    weights: dict[str, nn.Parameter]
-    """Only those that train."""
+    adapter: Adapter
     optimizer: Optimizer
     history: History
 
     def save(self, folder: Path) -> None:
-        files: dict[str, Mapping[str, Tensor]] = {WEIGHTS: self.weights, OPTIMIZER: self.optimizer.tensors()}
-        for name, tensors in files.items():
-            if spoiled := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
-                raise DivergedError(
-                    f"training diverged by step {self.history.step}: {spoiled[0]} is no longer finite. "
-                    "Lower training.learningRate"
-                )
+        for name, tensors in {WEIGHTS: self.adapter.tensors(), OPTIMIZER: self.optimizer.tensors()}.items():
+            require_finite(tensors, self.history.step)
             save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, folder / name)
         (folder / METRICS).write_text(self.history.text())
 
     def load(self, folder: Path) -> None:
-        load_weights(self.weights, folder)
+        load_weights(self.adapter, folder)
         self.optimizer.load(load_file(folder / OPTIMIZER))
         self.history.load((folder / METRICS).read_text())
 
 
 @torch.no_grad()
-def load_weights(weights: dict[str, nn.Parameter], folder: Path) -> None:
+def load_weights(adapter: Adapter, folder: Path) -> None:
     saved = load_file(folder / WEIGHTS)
-    for name, parameter in weights.items():
-        parameter.data = parameter.data.float()
-        parameter.copy_(saved[name])
+    for name, tensor in adapter.tensors().items():
+        tensor.data = tensor.data.float()
+        tensor.copy_(saved[name])

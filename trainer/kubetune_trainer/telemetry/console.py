@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from kubetune_api.records import EvaluationRecord, StepRecord
-from kubetune_trainer.telemetry.events import Checkpointed, Event, Started
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
 from kubetune_trainer.telemetry.history import History
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ class ConsoleLog:
                     self._bar.start()
             case StepRecord():
                 self._show(event, history)
+            case Merged(snapshot):
+                log.info("step %d: merged the adapter into %s", snapshot.step, snapshot.path)
             case EvaluationRecord():
                 log.info("step %d: %s loss %.4f over %d rows", event.step, event.split, event.loss, event.rows)
             case Checkpointed(checkpoint):

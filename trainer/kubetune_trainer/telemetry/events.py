@@ -11,6 +11,13 @@ from kubetune_trainer.telemetry.history import History
 class Started:
     checkpoint: Saved | None
     """What the attempt resumed from."""
+    snapshot: Saved | None
+    merges: int
+
+
+@dataclass(frozen=True)
+class Merged:
+    snapshot: Saved
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Checkpointed:
     bytes: int
 
 
-Event = Started | StepRecord | EvaluationRecord | Checkpointed
+Event = Started | StepRecord | Merged | EvaluationRecord | Checkpointed
 
 
 class Listener(Protocol):

@@ -1,7 +1,7 @@
 """The one place where the loop's events go."""
 
 from kubetune_api.records import EvaluationRecord, Report, StepRecord
-from kubetune_trainer.telemetry.events import Checkpointed, Event, Listener, Started
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Listener, Merged, Started
 from kubetune_trainer.telemetry.history import History
 
 
@@ -15,7 +15,10 @@ class Monitor:
         if isinstance(event, StepRecord | EvaluationRecord):
             history.add(event)
         checkpoint = event.checkpoint if isinstance(event, Started | Checkpointed) else self.report.checkpoint
-        self.report = self.report.model_copy(update={"progress": history.progress(), "checkpoint": checkpoint})
+        snapshot = event.snapshot if isinstance(event, Started | Merged) else self.report.snapshot
+        self.report = Report(
+            run_id=self.report.run_id, progress=history.progress(), checkpoint=checkpoint, snapshot=snapshot
+        )
         for listener in self.listeners:
             listener.hear(event, history)
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_trainer.model import hardware
 from kubetune_trainer.model.decoder import Decoder
-from kubetune_trainer.telemetry.events import Checkpointed, Event, Started
+from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
 from kubetune_trainer.telemetry.history import History
 
 _GAUGES = {
@@ -36,12 +36,14 @@ class PrometheusMetrics:
         self._gauges: dict[str, Gauge] = {}
         self._tokens = Counter("kubetune_train_tokens", "Tokens trained on by this attempt.", registry=registry)
         self._saves = Counter("kubetune_checkpoint_saves", "Checkpoints written by this attempt.", registry=registry)
+        self._merges = Counter("kubetune_relora_merges", "ReLoRA merges in the whole run.", registry=registry)
         self._flops = hardware.flops_per_token(decoder.model)
         self._limit = processes * hardware.matmul_flops_per_second(decoder.device, decoder.dtype)
 
     def hear(self, event: Event, history: History) -> None:
         match event:
             case Started(checkpoint):
+                self._merges.inc(event.merges)
                 self._set(train_step=history.step, train_planned_steps=history.total_steps)
                 if checkpoint:
                     self._set(checkpoint_step=checkpoint.step)
@@ -58,6 +60,8 @@ class PrometheusMetrics:
                     train_memory_peak_bytes=hardware.peak_memory_bytes(self._device),
                     train_model_flops_utilization_ratio=flops / event.seconds / self._limit,
                 )
+            case Merged():
+                self._merges.inc()
             case EvaluationRecord():
                 self._set(eval_step=event.step, eval_loss=event.loss, eval_perplexity=event.perplexity)
             case Checkpointed():

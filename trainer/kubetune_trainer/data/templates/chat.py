@@ -43,7 +43,7 @@ class ChatTemplate:
         for at in conversation.replies:  # a reply that brings its own end would end twice
             content = messages[at]["content"].removesuffix(self.stop_token).removesuffix(self._tokenizer.eos_token)
             messages[at] = messages[at] | {"content": content}
-        conversation = Conversation(messages, conversation.context, conversation.tools)
+        conversation = Conversation(messages, conversation.tools)
         text = self._render(messages, conversation.tools)
         spans = [self._span(conversation, at, text) for at in conversation.replies]
         if not self._closes_turns:

@@ -45,7 +45,7 @@ class PlainTemplate:
     def lay_out(self, conversation: Conversation) -> list[Piece]:
         if conversation.tools or any(message.get("tool_calls") for message in conversation.messages):
             raise InputError(f"tools need data.template: chat; the {self.name} template has no place for them")
-        pieces, waiting = [], []
+        pieces, waiting, replies = [], [], conversation.replies
         for at, message in enumerate(conversation.messages):
             if message["role"] != "assistant":
                 waiting.append(message["content"])
@@ -54,7 +54,7 @@ class PlainTemplate:
                 pieces.append(Piece(self.before + "\n\n".join(waiting) + self.after))
                 waiting = []
             reply = message["content"].removesuffix(self.stop_token) + self.stop_token
-            pieces.append(Piece(reply, [(0, len(reply))] if at >= conversation.context else []))
+            pieces.append(Piece(reply, [(0, len(reply))] if at in replies else []))
         return pieces if self._joins_cleanly else [_joined(pieces)]
 
 

@@ -1,0 +1,55 @@
+"""Which of a model's own weights train, and which layers are adapted."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kubetune_api.errors import InputError
+from kubetune_api.spec import Spec
+
+
+def trained_in_full(model: Any, spec: Spec) -> list[Tensor]:
+    """Before model.freeze has had its say."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if spec.adapter_type == "none" and not spec.model.train:
+        return list(named.values())
+    require_matches("model.train", spec.model.train, named)
+    chosen = matching(spec.model.train, named)
+    if spec.adapter.train_embeddings:
+        norms = [module for module in model.modules() if "norm" in type(module).__name__.lower()]
+        for module in (model.get_input_embeddings(), model.get_output_embeddings(), *norms):
+            chosen += module.parameters(recurse=False)
+    return chosen
+
+
+def matching(parts: Sequence[str], named: Mapping[str, Tensor]) -> list[Tensor]:
+    return [weight for name, weight in named.items() if any(part in name for part in parts)]
+
+
+def require_matches(field: str, parts: Sequence[str], named: Mapping[str, Tensor]) -> None:
+    for part in parts:
+        if not matching([part], named):
+            raise InputError(f"{field}: {part} is in no parameter's name. The names are like {summary(named, 4)}")
+
+
+def targets(linear: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
+    names = list(linear)
+    for target in wanted or ():
+        if not any(_ends_with(name, target) for name in names):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            raise InputError(f"adapter.targetModules: {target} matches no layer that can be adapted. Those are {known}")
+    return [name for name in names if wanted is None or any(_ends_with(name, target) for target in wanted)]
+
+
+def summary(names: Iterable[str], most: int = 12) -> str:
+    """Names for the log, with those that differ only in a layer's number given once."""
+    examples: dict[str, list[str]] = {}
+    for name in names:
+        examples.setdefault(".".join(part for part in name.split(".") if not part.isdigit()), []).append(name)
+    shown = [alike[0] + (f" (and {len(alike) - 1} alike)" if alike[1:] else "") for alike in examples.values()]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most))
+
+
+def _ends_with(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")

@@ -1,0 +1,78 @@
+"""The config of the model that a job starts from."""
+
+import difflib
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from kubetune_api.errors import InputError
+from kubetune_api.spec.model import ModelSpec
+from kubetune_trainer.hub import loading
+
+_LLAMA = {"num_hidden_layers": 24, "max_position_embeddings": 1024, "rms_norm_eps": 1e-6}
+_PRESETS = {
+    "llama-250m": _LLAMA | {"hidden_size": 768, "intermediate_size": 2560, "num_attention_heads": 16},
+    "llama-1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 5461, "num_attention_heads": 32},
+}
+
+
+def read_config(spec: ModelSpec, location: str, **options: Any) -> Any:
+    if spec.name in _PRESETS:
+        return AutoConfig.for_model("llama", **_PRESETS[spec.name])
+    with loading(f"model.name: {spec.name} has no config that loads"):
+        config = AutoConfig.from_pretrained(location, **options)
+    _require_trainable(config, spec.name)
+    return config
+
+
+def adjust_config(config: Any, spec: ModelSpec, tokenizer: Any) -> Any:
+    if spec.from_scratch:
+        config.dtype = torch.float32
+        # No pad id: nothing is padded, and the model would never train that token's embedding.
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+        config.get_text_config().update(ids | {"vocab_size": len(tokenizer)})
+    with loading("model.config"):
+        return _overridden(config, spec.config)
+
+
+def _require_trainable(config: Any, name: str) -> None:
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if getattr(config, "is_encoder_decoder", False) or not (
+        has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise InputError(f"model.name: {name} is a {config.model_type} model, not a causal language model")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.name: {name} is stored quantised. Name the model that it was made from")
+
+
+def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
+    """A config built anew, so that the model's own checks see the overrides."""
+    if not overrides:
+        return config
+    values = _merged(
+        config.to_dict(), {config.attribute_map.get(k, k): v for k, v in overrides.items()}, "model.config"
+    )
+    if values.get("layer_types") and "num_hidden_layers" in values:
+        values["layer_types"] = values["layer_types"][: values["num_hidden_layers"]]
+    heads = "num_attention_heads"
+    if (
+        values.get("head_dim")
+        and "head_dim" not in overrides
+        and config.head_dim * getattr(config, heads) == config.hidden_size
+    ):
+        values["head_dim"] = values["hidden_size"] // values[heads]  # It followed from those two, and still does.
+    return type(config).from_dict(values)
+
+
+def _merged(values: dict[str, Any], overrides: dict[str, Any], field: str) -> dict[str, Any]:
+    merged = dict(values)
+    for key, value in overrides.items():
+        if key not in values and not field.endswith("rope_parameters"):  # each kind of RoPE brings its own keys
+            (nearest,) = difflib.get_close_matches(key, [str(known) for known in values], n=1, cutoff=0)
+            raise InputError(f"{field}.{key}: the model has no such setting; the nearest one is {nearest}")
+        if isinstance(value, dict) and isinstance(values.get(key), dict) and values[key]:
+            value = _merged(values[key], value, f"{field}.{key}")
+        # A manifest cannot tell 0.0 from 0, and a config checks types.
+        merged[key] = float(value) if type(value) is int and isinstance(values.get(key), float) else value
+    return merged

@@ -1,0 +1,88 @@
+"""Frozen linear layers in 4 or 8 bits.
+
+bitsandbytes packs and unpacks the weights; the product is an ordinary one with the unpacked matrix. Its own layers
+would also round activations (int8), which no unquantised export could reproduce, and on some CPUs one evaluation
+leaves them with no backward pass (nf4).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from kubetune_trainer.bnb import bitsandbytes
+from kubetune_trainer.model.linear import matrix_of
+
+Unpack = Callable[[], Tensor]
+
+
+def _pack_nf4(matrix: Tensor, dtype: torch.dtype) -> Unpack:
+    functional = bitsandbytes().functional
+    packed, state = functional.quantize_4bit(matrix, blocksize=64, compress_statistics=True, quant_type="nf4")
+    state.dtype = dtype
+    return lambda: functional.dequantize_4bit(packed, state)
+
+
+def _pack_int8(matrix: Tensor, dtype: torch.dtype) -> Unpack:
+    packed, largest, _ = bitsandbytes().functional.int8_vectorwise_quant(matrix.half())
+    scale = largest.float()[:, None] / 127
+    return lambda: (packed * scale).to(dtype)
+
+
+_FORMATS = {"nf4": _pack_nf4, "int8": _pack_int8}
+
+
+def _pack(matrix: Tensor, kind: str, device: torch.device, dtype: torch.dtype) -> Unpack:
+    return _FORMATS[kind](matrix.detach().to(device, torch.float32).contiguous(), dtype)
+
+
+def round_trip(matrix: Tensor, kind: str, device: torch.device) -> Tensor:
+    """The float32 matrix that a quantised layer computes with. Kernels may round differently, hence the device."""
+    return _pack(matrix, kind, device, torch.float32)().to(matrix.device)
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, layer: Any, kind: str, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.kind, self.device, self.dtype = kind, device, dtype
+        self.bias = layer.bias
+        self.out_features, self.in_features = matrix_of(layer).shape
+        self._transposed = isinstance(layer, Conv1D)
+        self.unpack = _pack(matrix_of(layer), kind, device, dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that reads a layer's weight instead of calling the layer."""
+        return self.unpack().T if self._transposed else self.unpack()
+
+    def replace(self, weight: Tensor) -> None:
+        self.unpack = _pack(weight.T if self._transposed else weight, self.kind, self.device, self.dtype)
+
+    def add_product(self, onto: Tensor, flat: Tensor) -> Tensor:
+        result: Tensor = _AddProduct.apply(onto, flat, self.unpack)
+        return result
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.flatten(0, -2).to(self.dtype)
+        onto = flat.new_zeros(()) if self.bias is None else self.bias.to(self.dtype)
+        return self.add_product(onto, flat).view(*x.shape[:-1], self.out_features)
+
+
+class _AddProduct(torch.autograd.Function):
+    """onto + x Wᵀ. It unpacks W again for the backward pass, where autograd would keep every layer's unpacked copy."""
+
+    @staticmethod
+    def forward(ctx: Any, onto: Tensor, flat: Tensor, unpack: Unpack) -> Tensor:
+        ctx.unpack, ctx.shape = unpack, onto.shape
+        return torch.addmm(onto, flat, unpack().T)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (for_onto, for_flat, _) = upstream, ctx.needs_input_grad
+        return (
+            gradient.sum_to_size(ctx.shape) if for_onto else None,
+            gradient @ ctx.unpack() if for_flat else None,
+            None,
+        )

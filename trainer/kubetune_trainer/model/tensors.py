@@ -1,0 +1,48 @@
+"""Named tensors, from files and into a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from kubetune_api.errors import DivergedError, InputError
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """From a safetensors file, or a folder of them."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not files:
+        raise FileNotFoundError(f"{path} holds no safetensors file")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def load_over(model: Any, tensors: Mapping[str, Tensor], field: str) -> None:
+    own, loaded = model.state_dict(keep_vars=True), dict[int, str]()
+    for name, tensor in tensors.items():
+        target = own.get(name, own.get(f"{model.base_model_prefix}.{name}"))
+        if target is None:
+            raise InputError(f"{field}: {name} matches no tensor of the model, whose names are like {next(iter(own))}")
+        twin = loaded.setdefault(id(target), name)
+        if twin != name and not torch.equal(tensor, tensors[twin]):
+            raise InputError(f"{field}: {name} and {twin} differ, but the model ties them together")
+        assign(target, tensor, f"{field}: {name}")
+
+
+@torch.no_grad()
+def assign(target: Tensor, value: Tensor, what: str) -> None:
+    """Copy with no broadcasting and no rounding: the target's type widens if it has to."""
+    if target.shape != value.shape:
+        raise InputError(f"{what} has the shape {list(value.shape)}, but the model needs {list(target.shape)}")
+    target.data = target.data.to(torch.promote_types(target.dtype, value.dtype))
+    target.copy_(value)
+
+
+def require_finite(tensors: Mapping[str, Tensor], step: int) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise DivergedError(
+                f"training diverged by step {step}: {name} is no longer finite. Lower training.learningRate"
+            )

@@ -1,0 +1,27 @@
+"""New tokens, and their rows in the embedding table and the head."""
+
+from typing import Any
+
+import torch
+
+from kubetune_api.spec.model import ModelSpec
+
+
+def add_tokens(tokenizer: Any, spec: ModelSpec) -> range:
+    """Returns the ids of the tokens that the tokenizer did not have."""
+    before = len(tokenizer)
+    # In name order, since the order of keys is not part of the run id.
+    tokenizer.add_special_tokens(dict(sorted(spec.special_tokens.items())))
+    tokenizer.add_tokens(spec.extra_tokens)
+    return range(before, len(tokenizer))
+
+
+@torch.no_grad()
+def make_rows(model: Any, ids: range) -> None:
+    """Start each new row as the mean of the old ones, which barely moves the model's predictions. No table shrinks."""
+    if ids.stop > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(ids.stop, mean_resizing=False)
+        model.requires_grad_(False)
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in module.parameters():
+            table[ids.start : ids.stop] = table[: ids.start].mean(0, dtype=torch.float32)
