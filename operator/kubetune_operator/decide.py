@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Final
 
+from kubetune_api.records import Saved
 from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_api.status import BackendName, Child, Ending, Failure, Model, Phase, Status
@@ -32,6 +33,7 @@ INVALID: Final = "InvalidSpec"
 _CHARGED = ("Fault", "Symptom")
 """The causes that count against cluster.maxRestarts."""
 _MAX_REASONS = 32
+_MAX_MERGE_EVENTS = 20
 _SUSPENDED = Why("Suspended", "Set spec.suspend to false to go on from the last checkpoint.")
 
 
@@ -117,9 +119,23 @@ class _Pass:
                 continue
             if report.progress and report.progress.step:
                 self._set(progress=report.progress)
-            saved, before = report.checkpoint, self.status.checkpoint
-            if saved and saved.path.startswith(f"{self.run_dir}/") and (before is None or saved.step > before.step):
+            if saved := self._newer(report.checkpoint, self.status.checkpoint):
                 self._set(checkpoint=saved, failures=0)
+            if saved := self._newer(report.snapshot, self.status.snapshot):
+                self._announce_merges(saved.step)
+                self._set(snapshot=saved)
+
+    def _newer(self, saved: Saved | None, before: Saved | None) -> Saved | None:
+        is_ours = saved and saved.path.startswith(f"{self.run_dir}/")
+        return saved if saved and is_ours and (before is None or saved.step > before.step) else None
+
+    def _announce_merges(self, newest: int) -> None:
+        """Several may fall between two reports, but their steps follow from the spec."""
+        if not isinstance(self.spec, Spec) or not self.spec.relora or run_id(self.spec) != self.status.run_id:
+            return
+        every, known = self.spec.relora.every, self.status.snapshot.step if self.status.snapshot else 0
+        for step in range(known + every, newest + 1, every)[-_MAX_MERGE_EVENTS:]:
+            self.events.append(Event(Why("Merged", f"Merge {step // every}: the base has the adapter of step {step}.")))
 
     def _follow(self, record: Child) -> tuple[Phase, Why] | None:
         """The phase while the attempt lasts, or None once it is over."""
@@ -235,7 +251,7 @@ class _Pass:
         record = self.status.child
         moved = record and record.claim_name != storage.claim_name(self.job, self.cluster)
         if self.status.run_id != run_id(spec) or moved:
-            self._set(run_id=run_id(spec), progress=None, checkpoint=None, model=None)
+            self._set(run_id=run_id(spec), progress=None, checkpoint=None, snapshot=None, model=None)
             self._set(start_time=None, completion_time=None, failures=0)
         elif self.status.model:
             if record and record.export_hash != export_hash(spec):
@@ -271,7 +287,7 @@ class _Pass:
         )
         self._set(attempt=attempt, child=record, start_time=self.status.start_time or self.now)
         if self.seen.claim is None:  # what was saved has gone with the last claim
-            self._set(progress=None, checkpoint=None)
+            self._set(progress=None, checkpoint=None, snapshot=None)
         self._create(record)
         self.events.append(Event(self._starting(record)))
         return self._starting(record)

@@ -42,7 +42,7 @@ def _read(model: type[_R], text: str | bytes) -> _R | None:
         record = model.model_validate_json(text)
     except ValidationError:
         return None
-    counts = [record.checkpoint.step] if record.checkpoint else []
+    counts = [saved.step for saved in (record.checkpoint, record.snapshot) if saved]
     if progress := record.progress:
         counts += [progress.step, progress.total_steps or 0, progress.eta_seconds or 0]
     return record if all(0 <= count < 2**53 for count in counts) else None

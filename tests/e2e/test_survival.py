@@ -91,6 +91,21 @@ def test_a_tiny_model_ends_as_if_nothing_had_happened(
     eventually(lambda: job.pod_names() == [])
 
 
+def test_relora_ends_as_if_nothing_had_happened(submit, volume, tmp_path):
+    every = 25
+    spec = {"relora": {"every": every}, "training": {"maxSteps": TINY_STEPS}, "cluster": {"nodes": 2}}
+    expected = submit("relora-undisturbed", **spec).until_phase("Succeeded")
+    job = submit("relora", **spec)
+    status = survive(job, volume, steps=TINY_STEPS, after_step=2 * every, timeout=300)
+
+    models = [volume.download(s["model"]["path"], tmp_path / name) for name, s in (("a", expected), ("b", status))]
+    assert digest(models[0]) == digest(models[1])
+    last = TINY_STEPS - every
+    assert status["snapshot"] == {"step": last, "path": f"/workspace/relora/{status['runId']}/snapshots/step-{last:08}"}
+    events = job.namespace.kubectl("events", "--for", f"finetunejob/{job.name}")
+    assert all(f"adapter of step {step}." in events for step in range(every, TINY_STEPS, every))
+
+
 @pytest.fixture(scope="module")
 def gsm8k(test_data, volume, tmp_path_factory):
     """Puts the real model and its rows on the volume. Returns held-out rows, and the model's loss on them."""

@@ -115,6 +115,23 @@ def test_progress_is_copied_and_shown(world):
     assert world.status.display.to_dict() == {"step": "7/40", "loss": "1.235", "eta": "1h02m"}
 
 
+def test_each_merge_is_reported_once_even_between_two_reports(world):
+    world.edit(relora={"every": 10})
+    world.settle()
+
+    def report(step):
+        snapshot = {"step": step, "path": f"{world.run_dir}/snapshots/step-{step:08}"}
+        decision = world.reconcile(report=Report.model_validate({"runId": world.status.run_id, "snapshot": snapshot}))
+        return [event.why.message.split(":")[0] for event in decision.events if event.why.reason == "Merged"]
+
+    assert [report(step) for step in (0, 10, 10, 30, 20)] == [[], ["Merge 1"], [], ["Merge 2", "Merge 3"], []]
+    assert world.status.snapshot.step == 30
+    assert len(report(10**15)) == 20
+    world.edit(relora={"every": 5})
+    world.settle()
+    assert world.status.snapshot is None
+
+
 def test_a_report_on_another_run_or_place_is_ignored(world):
     world.reconcile(report=Report.model_validate({"runId": "another", "progress": {"step": 7}}))
     elsewhere = {"runId": world.status.run_id, "checkpoint": {"step": 7, "path": "/etc"}}
