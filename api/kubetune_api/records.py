@@ -114,3 +114,15 @@ class EvaluationRecord(Record):
     perplexity: float
     rows: int
     supervised_tokens: int
+
+
+class AdapterRecord(Record):
+    """kubetune.json in adapter/: what peft's config has no place for."""
+
+    format_version: int = FORMAT_VERSION
+    type: str
+    run_id: str
+    snapshot: int | None = None
+    """The step of the run's snapshot that the adapter stands on."""
+    quantization: str = "none"
+    merges: int = 0

@@ -10,12 +10,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import kubetune
-from kubetune_trainer.model.quantization import QuantizedLinear, round_trip
+from kubetune_trainer.model.quantization import Quantization, QuantizedLinear
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import sums
 from tests.support.reference import PROBE, assert_gives, stock_logits, stock_loss, stock_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Initializing zero-element")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:Initializing zero", "ignore:The following rank_pattern"
+)
 
 RELORA = {"relora": {"every": 2}}
 METHODS = {
@@ -60,10 +62,9 @@ def test_export_and_resume(job, tiny, method, base):
         assert (stock_logits(model, PROBE) - logits).norm() < 0.02 * logits.norm() < moved / 2
     else:
         assert_gives(model, logits)
-    if base == "float32":
         assert_gives(kubetune.load_adapter(run / "adapter"), logits)
-        if "mora" not in method:
-            assert_gives(peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter"), logits)
+    if base == "float32" and "mora" not in method:
+        assert_gives(peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter"), logits)
     if method == "adalora":
         ranks = [len(t) for name, t in load_file(run / "adapter/adapter_model.safetensors").items() if "lora_E" in name]
         assert (sum(ranks), min(ranks)) == (len(ranks), 0)
@@ -113,8 +114,8 @@ def test_the_quantised_base_is_the_one_that_transformers_loads(job, tiny, kind):
 def test_a_quantised_layer_has_the_gradients_of_its_unpacked_matrix_and_does_not_keep_it(kind):
     torch.manual_seed(0)
     plain, x, cpu, kept = torch.nn.Linear(48, 32), torch.randn(2, 5, 48, requires_grad=True), torch.device("cpu"), []
-    layer = QuantizedLinear(plain, kind, cpu, torch.float32)
-    plain.weight.data = round_trip(plain.weight, kind, cpu)
+    layer = QuantizedLinear(plain, Quantization(kind, 2), cpu, torch.float32)
+    plain.weight.data = Quantization(kind, 2).round_trip(plain.weight, cpu)
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
         output = layer(x)
     assert not kept

@@ -61,6 +61,18 @@ def test_a_merge_does_not_change_the_loss_of_a_fixed_batch(job, tmp_path, kind):
     assert all(abs(one[0] - next_one[0]) > 1e-3 for one, next_one in pairwise(losses))
 
 
+@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+def test_a_merge_on_a_quantised_base_keeps_what_was_learned(job, tiny, tmp_path, quantization):
+    """These updates are far smaller than the gap between two levels, and the layers far wider than what is kept."""
+    spec = {"model": {"quantization": quantization}, "adapter": {"rank": 2, "alpha": 4}, "relora": {"every": 5}}
+    training = STEADY | {"maxSteps": 16, "learningRate": 5e-4}
+    run = job(sums(4), tiny(hidden_size=256, intermediate_size=256), training=training, **spec).run(
+        fault=AroundMerges(tmp_path / "losses")
+    )
+    for before, after in map(json.loads, (tmp_path / "losses").read_text().splitlines()):
+        assert abs(after - before) < 0.05 * (run.column("loss")[0] - before)
+
+
 def rank_of_change(run, base):
     return int(torch.linalg.matrix_rank(weights(run / "model")[LAYER] - weights(base)[LAYER], atol=1e-5))
 

@@ -142,7 +142,7 @@ def test_an_adapter_made_by_peft_is_continued_through_merges_and_a_kill(job, tin
 
     for setting, message in [
         ("adapter.rank=8", "adapter.rank is 8, but the adapter in adapter.from has 4"),
-        ("adapter.type=dora", "holds a lora adapter"),
+        ("adapter.type=dora", "is a lora adapter"),
         ("adapter.targetModules=[q_proj]", "names other layers"),
         ("adapter.from=run/adapter", f"Set model.name to {run / 'snapshots/step-00000004'}"),
         ("adapter.from=run/model", "is not an adapter"),
@@ -202,3 +202,26 @@ def test_an_adapter_that_peft_trained_with_tied_tables_apart_is_refused(job, tin
     model.lm_head.modules_to_save["default"].weight.data += 1
     model.save_pretrained(tmp_path / "theirs")
     assert message in job(adapter={"from": "theirs"}).start().expect(2).err
+
+
+def test_an_adapter_names_a_base_that_has_the_overridden_config(job):
+    assert_exports_give(*job(model={"config": {"num_hidden_layers": 1}}).train())
+
+
+def test_an_adapter_is_refused_on_another_runs_snapshot_and_asymmetric_stays_so(job):
+    this = job(adapter={"type": "asymmetric"}, relora={"every": 2})
+    this.run(output="one")
+    this.run("--set", "training.seed=1", output="other")
+    for snapshot, message in (("other", "only on its snapshot"), ("one", "Set adapter.type: asymmetric")):
+        continued = job(base=f"{snapshot}/snapshots/step-00000002", adapter={"from": "one/adapter"})
+        assert message in continued.start().expect(2).err
+
+
+def test_a_model_with_experts_takes_its_own_files_as_weights_and_gives_peft_an_adapter(job, tiny):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    base = tiny("qwen2_moe", shared_expert_intermediate_size=8, **experts)
+    other = tiny("qwen2_moe", shared_expert_intermediate_size=8, initializer_range=0.2, **experts)
+    this = job(sums(4), base, model={"weights": str(other)}, adapter={"type": "dora"})
+    run, logits = this.train()
+    assert run.column("loss") == pytest.approx([stock_loss(stock_model(other), this.encoded()[0]).item()], abs=1e-5)
+    assert_exports_give(run, logits)

@@ -42,7 +42,7 @@ class Learner:
         for batch in self._my_micro_batches(rows, step):
             self.strategy.backward(self.objective.loss(self.decoder, batch) / weight)
         if self.world.is_leader and (penalty := self.adapter.penalty()) is not None:
-            self.strategy.backward(penalty)
+            self.strategy.backward(penalty.requires_grad_())  # A constant, if model.freeze has made it one.
         loss, norm = self.strategy.finish(self.training.max_grad_norm)
         _require_finite(step, {"loss": loss, "gradient norm": norm})
         rate = self.optimizer.update(step)

@@ -54,19 +54,17 @@ class Loop:
     def _restore(self, step: int) -> None:
         if step:
             self.state.load(visible(self.store.directory.checkpoint(step)))
-        self._announce(Started(self._checkpoint(step) if step else None, self.foundation.saved, self.foundation.merges))
+        checkpoint = self._checkpoint(step) if step else None
+        self._announce(Started(checkpoint, self.foundation.saved, self.state.adapter.merges))
 
     def _evaluate_if_due(self, step: int, should_stop: Callable[[], bool]) -> None:
         """An evaluation that a stop cuts short is not in the checkpoint, and so is done after the resume."""
         settings, rows = self.spec.evaluation, self.splits.validation
         period = settings.every or self.plan.per_epoch
         due = (step % period == 0 or step == self.plan.total) if step else settings.before_training
-        if (
-            rows
-            and due
-            and not self.state.history.evaluated
-            and (record := self.learner.evaluate(step, rows, should_stop))
-        ):
+        if not rows or not due or self.state.history.evaluated:
+            return
+        if record := self.learner.evaluate(step, rows, should_stop):
             self._announce(record)
 
     def _save(self, step: int) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from kubetune_api.records import Saved
-from kubetune_api.spec import Spec
 from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.serving import write_model
@@ -19,10 +18,6 @@ from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.storage.seal import visible
 from kubetune_trainer.storage.store import Store
-
-
-def merges_behind(spec: Spec, snapshot: int | None) -> int:
-    return (snapshot or 0) // spec.relora.every if spec.relora else 0
 
 
 class Foundation:
@@ -36,10 +31,6 @@ class Foundation:
             # Its frozen weights exist nowhere else, and the adapter needs a base that it can name.
             world.from_leader(lambda: store.save_snapshot(0, lambda folder: write_model(folder, base.load(), base)))
             self.snapshot = 0
-
-    @property
-    def merges(self) -> int:
-        return merges_behind(self._spec, self.snapshot)
 
     @property
     def saved(self) -> Saved | None:
@@ -57,7 +48,7 @@ class Foundation:
 
         def write(folder: Path) -> None:
             master = self.load()
-            if not self.merges:
+            if not adapter.merges:
                 adapter.round_as_trained(master, self._world.device, adapted_only=True)
             adapter.merge_into(master, torch.float32)
             require_finite(dict(master.named_parameters()), step)
@@ -65,8 +56,7 @@ class Foundation:
 
         self._world.from_leader(lambda: self._store.save_snapshot(step, write))
         self.snapshot = step
-        adapter.adopt(self.load())
-        adapter.start(self.merges)
+        adapter.restart_on(self.load())
         stale = {"adapter": adapter.layer_tensors(), "all": optimizer.parameters, "none": {}}
         optimizer.forget(stale[self._spec.relora.reset_optimizer].values())
         return Saved(step=step, path=str(self._folder(step)))

@@ -1,5 +1,6 @@
 """One process's part in an attempt: build the parts, run the loop, export."""
 
+import gc
 import logging
 import signal
 from collections.abc import Callable, Iterator
@@ -66,13 +67,14 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
     if not world.is_leader:
         return {}
     step = loop.plan.total
-    del loop  # The export needs the memory.
+    del loop
+    gc.collect()  # The export needs the memory.
     log.info("Exporting")
     return export_run(base, directory, assignment.staging, step)
 
 
 def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
-    """What the run stands on. Once there is a checkpoint, that may no longer change."""
+    """What the run stands on. Once it has trained anything, that may no longer change."""
     manifest, earlier = assignment.manifest, assignment.directory.record()
     pinned = inputs.pin(manifest, earlier)
     if earlier and assignment.directory.holds_work():
@@ -99,13 +101,13 @@ def _build_loop(
 
     foundation = Foundation(base, store, world, snapshot)
     model, dtype = foundation.load(), getattr(torch, record.dtype)
-    adapter = Adapter(model, base)
+    adapter = Adapter(model, base, foundation.snapshot)
     log_plan(base, model, adapter, plan.total)
     log.info(
         f"{len(splits.train):,} rows in {plan.total:,} steps on {world.size} x {world.device.type}, {record.dtype}"
     )
     adapter.install(world.device, dtype, plan.total)
-    adapter.start(foundation.merges)
+    adapter.start()
     optimizer = Optimizer(adapter.trained(), spec, plan.total)
     learner = Learner(
         training=spec.training,

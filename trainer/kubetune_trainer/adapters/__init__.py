@@ -15,15 +15,16 @@ from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
 from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.linear import linear_layers, matrix_of, set_matrix
 from kubetune_trainer.model.placement import place
-from kubetune_trainer.model.quantization import QuantizedLinear, round_trip
+from kubetune_trainer.model.quantization import Quantization, QuantizedLinear
 from kubetune_trainer.seeding import derive_seed
 
 
 class Adapter:
     """It is built beside a model as `Base.load` gives it. Training installs it in that model; an export does not."""
 
-    def __init__(self, model: Any, base: Base) -> None:
+    def __init__(self, model: Any, base: Base, snapshot: int | None) -> None:
         self._model, self._spec = model, base.manifest.spec
+        self.merges = (snapshot or 0) // self._spec.relora.every if self._spec.relora else 0
         self._stored = StoredAdapter.named_by(base)
         self._kind = KINDS.get(self._spec.adapter_type, AdaptedLinear)
         own = dict(model.named_parameters(remove_duplicate=False))
@@ -85,10 +86,9 @@ class Adapter:
         """Make the model the one that trains: quantised, adapted, on its device and in its type."""
         self._total_steps = total_steps
         self._kind.check_length(self._spec.adapter, total_steps)
-        if (kind := self._spec.model.quantization) != "none":
-            for name in list(self._frozen_layers):
-                self._frozen_layers[name] = QuantizedLinear(self._frozen_layers[name], kind, device, dtype)
-                self._model.set_submodule(name, self._frozen_layers[name])
+        for name, quantization in self.quantized().items():
+            self._frozen_layers[name] = QuantizedLinear(self._frozen_layers[name], quantization, device, dtype)
+            self._model.set_submodule(name, self._frozen_layers[name])
         for name, layer in self.layers.items():
             layer.base = self._frozen_layers[name]
             self._model.set_submodule(name, layer)
@@ -96,14 +96,26 @@ class Adapter:
             rows.install(self._model.get_submodule(name))
         place(self._model, self.tensors().values(), device, dtype)
 
-    def start(self, merges: int) -> None:
-        """Give the layers the weights that they have after so many merges, and before the next step."""
-        mora_types = self._spec.relora.mora_types if self._spec.relora else 2
+    def start(self) -> None:
+        """Give the layers the weights that they have at the start of the run, or just after the last merge."""
+        seed, mora_types = self._spec.training.seed, self._spec.relora.mora_types if self._spec.relora else 2
         for name, layer in self.layers.items():
-            generator = torch.Generator().manual_seed(derive_seed(self._spec.training.seed, "adapter", merges, name))
-            layer.reset(Start(generator, merges, mora_types))
-        if self._stored and not merges:
+            generator = torch.Generator().manual_seed(derive_seed(seed, "adapter", self.merges, name))
+            layer.reset(Start(generator, self.merges, mora_types))
+        if self._stored and not self.merges:
             self._stored.load_into(self.layers)
+
+    @torch.no_grad()
+    def restart_on(self, master: Any) -> None:
+        """After a merge: round each adapted layer's frozen weight afresh from a plain model, and start again."""
+        self.merges += 1
+        quantized = self.quantized()
+        for name, layer in self.layers.items():
+            if name in quantized:
+                layer.base.pack(master.get_submodule(name), quantized[name])
+            else:
+                layer.base.weight.copy_(master.get_submodule(name).weight)
+        self.start()
 
     def penalty(self) -> Tensor | None:
         return self._kind.penalty(list(self.layers.values()))
@@ -111,20 +123,21 @@ class Adapter:
     def after_update(self, step: int) -> None:
         self._kind.after_update(list(self.layers.values()), step, self._total_steps)
 
-    def adopt(self, master: Any) -> None:
-        """Take each adapted layer's frozen weight from a plain model, rounding it afresh."""
-        for name, layer in self.layers.items():
-            layer.replace_frozen(master.get_submodule(name).weight)
-
     # Merging
 
-    @torch.no_grad()
+    def quantized(self) -> dict[str, Quantization]:
+        """How each quantised layer is held."""
+        if (kind := self._spec.model.quantization) == "none":
+            return {}
+        merged = {name: layer.spec.rank for name, layer in self.layers.items() if self.merges}
+        return {name: Quantization(kind, merged.get(name, 0)) for name in self._frozen_layers}
+
     def round_as_trained(self, model: Any, device: torch.device, adapted_only: bool = False) -> None:
         """Give a plain model the matrices that a quantised one computes with."""
-        if (kind := self._spec.model.quantization) != "none":
-            for name in self.layers if adapted_only else self._frozen_layers:
+        for name, quantization in self.quantized().items():
+            if name in self.layers or not adapted_only:
                 layer = model.get_submodule(name)
-                set_matrix(layer, round_trip(matrix_of(layer), kind, device), torch.float32)
+                set_matrix(layer, quantization.round_trip(matrix_of(layer), device), torch.float32)
 
     @torch.no_grad()
     def merge_into(self, model: Any, dtype: torch.dtype) -> None:

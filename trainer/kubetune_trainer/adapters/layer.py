@@ -102,13 +102,6 @@ class AdaptedLinear(nn.Module, ABC):
         """The matrix that the layer computes with: rounded, where the base is."""
         return (self.base.unpack() if isinstance(self.base, QuantizedLinear) else matrix_of(self.base)).float()
 
-    @torch.no_grad()
-    def replace_frozen(self, weight: Tensor) -> None:
-        if isinstance(self.base, QuantizedLinear):
-            self.base.replace(weight)
-        else:
-            self.base.weight.copy_(weight)
-
     def own_tensors(self) -> dict[str, Tensor]:
         """The adapter's weights and state, without the frozen layer's."""
         return dict(self.named_parameters(recurse=False)) | dict(self.named_buffers(recurse=False))

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from kubetune_api.errors import InputError
+from kubetune_api.records import AdapterRecord
 from kubetune_api.spec import Spec
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.kinds import KINDS
@@ -16,9 +17,9 @@ from kubetune_trainer.hub import loading
 from kubetune_trainer.inputs import on_disk
 from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.tensors import load_over, read_tensors
-from kubetune_trainer.storage.rundir import SNAPSHOTS
+from kubetune_trainer.storage.seal import read_snapshot_seal
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS, RECORD = "adapter_config.json", "adapter_model.safetensors", "kubetune.json"
 PREFIX = "base_model.model."
 FIELD = "adapter.from"
 
@@ -26,15 +27,23 @@ _UNSUPPORTED = ("alpha_pattern", "layer_replication", "lora_bias", "alora_invoca
 
 
 class StoredAdapter:
-    def __init__(self, folder: Path) -> None:
-        with loading(f"{FIELD}: {folder} is not an adapter"):
+    def __init__(self, folder: Path, label: str) -> None:
+        """Messages call the adapter by its `label`."""
+        self._label = label
+        with loading(f"{label} is not an adapter"):
+            self.record = (
+                AdapterRecord.model_validate_json((folder / RECORD).read_bytes())
+                if (folder / RECORD).exists()
+                else None
+            )
             self.config: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
-            self.settings = _settings(self.config)
+            self.settings = _settings(self.config, label)
             tensors = {name.removeprefix(PREFIX): tensor for name, tensor in read_tensors(folder / WEIGHTS).items()}
-        self.kind = KINDS[str(self.settings.type)]
+        self.type = self.record.type if self.record else str(self.settings.type)
+        self.kind = KINDS[self.type]
         own_names = list(self.kind.peft_names.values())
         layers = [name.removesuffix(f".{own_names[0]}") for name in tensors if name.endswith(f".{own_names[0]}")]
-        with loading(f"{FIELD}: {folder} lacks a tensor"):
+        with loading(f"{label} lacks a tensor"):
             self.layers = {layer: {own: tensors.pop(f"{layer}.{own}") for own in own_names} for layer in layers}
         self.extras: dict[str, Tensor] = {name.replace(".base_layer", ""): tensor for name, tensor in tensors.items()}
         """The model's own tensors that were trained beside the adapter."""
@@ -46,26 +55,20 @@ class StoredAdapter:
             return None
         with loading(f"{FIELD}: {name} cannot be downloaded"):
             folder = on_disk(base.manifest, name) or snapshot_download(
-                name, revision=base.inputs.adapter_commit, allow_patterns=[CONFIG, WEIGHTS]
+                name, revision=base.inputs.adapter_commit, allow_patterns=[CONFIG, WEIGHTS, RECORD]
             )
-        stored = cls(Path(folder))
-        if (snapshot := stored.snapshot) and snapshot.parts[-2:] != Path(base.location).resolve().parts[-2:]:
-            raise InputError(f"{FIELD}: {name} means something only on its snapshot. Set model.name to {snapshot}")
+        stored = cls(Path(folder), f"{FIELD}: {name}")
+        if stored.record and stored.record.snapshot is not None:
+            seal = read_snapshot_seal(Path(base.location))
+            if not seal or (seal.run_id, seal.step) != (stored.record.run_id, stored.record.snapshot):
+                snapshot = stored.config["base_model_name_or_path"]
+                raise InputError(f"{FIELD}: {name} means something only on its snapshot. Set model.name to {snapshot}")
         return stored
-
-    @property
-    def snapshot(self) -> Path | None:
-        """The base that it was trained on, where that is a run's snapshot."""
-        base = Path(self.config.get("base_model_name_or_path") or "")
-        return base if base.is_absolute() and base.parent.name == SNAPSHOTS else None
 
     def reconciled(self, spec: Spec, resolved: AdapterSpec) -> AdapterSpec:
         """The job's settings with this adapter's shape. A value that the job really chose must agree with it."""
-        if (
-            not issubclass(KINDS[spec.adapter_type], self.kind)
-            or KINDS[spec.adapter_type].peft_names != self.kind.peft_names
-        ):
-            raise InputError(f"{FIELD} holds a {self.settings.type} adapter. Set adapter.type: {self.settings.type}")
+        if spec.adapter_type != self.type:
+            raise InputError(f"{self._label} is a {self.type} adapter. Set adapter.type: {self.type}")
         shape = {name: getattr(self.settings, name) for name in self.settings.model_fields_set - {"type"}}
         defaults = spec.dependent_defaults()
         for name, value in shape.items():
@@ -77,7 +80,9 @@ class StoredAdapter:
 
     def targets(self, linear: dict[str, nn.Module]) -> list[str]:
         if absent := [name for name in self.layers if name not in linear]:
-            raise InputError(f"{FIELD} adapts {absent[0]}, which is not a layer of this model that can be adapted")
+            raise InputError(
+                f"{self._label} adapts {absent[0]}, which is not a layer of this model that can be adapted"
+            )
         return [name for name in linear if name in self.layers]
 
     def load_extras(self, model: Any) -> None:
@@ -85,15 +90,15 @@ class StoredAdapter:
         if self.config.get("modules_to_save") and not self.config.get("ensure_weight_tying"):
             replaced = {id(own[name]) for name in self.extras if name in own}
             if left := [name for name, tensor in own.items() if id(tensor) in replaced and name not in self.extras]:
-                raise InputError(f"{FIELD} was trained with {left[0]} untied, but the model ties it")
-        load_over(model, self.extras, FIELD)
+                raise InputError(f"{self._label} was trained with {left[0]} untied, but the model ties it")
+        load_over(model, self.extras, self._label)
 
     def load_into(self, layers: dict[str, AdaptedLinear]) -> None:
         for name, layer in layers.items():
-            layer.load_peft_tensors(self.layers[name], f"{FIELD}: {name}")
+            layer.load_peft_tensors(self.layers[name], f"{self._label}: {name}")
 
 
-def _settings(config: dict[str, Any]) -> AdapterSpec:
+def _settings(config: dict[str, Any], label: str) -> AdapterSpec:
     unsupported = [name for name in _UNSUPPORTED if config.get(name)]
     if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
         unsupported.append("init_lora_weights")  # The others change the base model as well.
@@ -108,7 +113,7 @@ def _settings(config: dict[str, Any]) -> AdapterSpec:
         case "MORA":
             values = {"type": "mora", "rank": config["r"], "moraType": config["mora_type"]}
         case other:
-            raise InputError(f"{FIELD}: a {other} adapter cannot be continued")
+            raise InputError(f"{label} is a {other} adapter, which is not supported")
     if unsupported:
-        raise InputError(f"{FIELD}: an adapter that sets {unsupported[0]} cannot be continued")
+        raise InputError(f"{label} sets {unsupported[0]}, which is not supported")
     return AdapterSpec.model_validate(values)

@@ -8,49 +8,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import torch
-
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import load_manifest
-from kubetune_trainer.adapters import Adapter
-from kubetune_trainer.export.card import write_card
-from kubetune_trainer.export.peft_format import write_peft_adapter
+from kubetune_trainer.export.writer import Export
 from kubetune_trainer.inputs import require_same_model
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.model.serving import write_model, write_tokenizer
-from kubetune_trainer.relora import merges_behind
 from kubetune_trainer.storage.rundir import ADAPTER, JOB, MODEL, RunDirectory
-from kubetune_trainer.storage.seal import find_damage, snapshot_under
+from kubetune_trainer.storage.seal import find_damage
 from kubetune_trainer.storage.staging import Staging, sync_tree
-from kubetune_trainer.storage.state import load_weights
-
-
-class Export:
-    def __init__(self, base: Base, directory: RunDirectory, step: int) -> None:
-        self._spec, self._base, self._step = base.manifest.spec, base, step
-        snapshot = snapshot_under(directory, step)
-        self._snapshot = None if snapshot is None else directory.snapshot(snapshot)
-        self._model = base.load(self._snapshot)
-        self._adapter = Adapter(self._model, base)
-        self._adapter.start(merges_behind(self._spec, snapshot))
-        load_weights(self._adapter, directory.checkpoint(step))
-
-    def write_adapter(self, folder: Path) -> None:
-        folder.mkdir()
-        base = (str(self._snapshot), None) if self._snapshot else (self._base.location, self._base.inputs.model_commit)
-        write_peft_adapter(folder, self._model, self._adapter, *base)
-        write_tokenizer(folder, self._base)
-
-    def write_merged(self, folder: Path) -> None:
-        """This uses the model up."""
-        named = [getattr(torch, name) for name in (self._spec.export.dtype, self._spec.model.dtype) if name != "auto"]
-        dtype = named[0] if named else self._base.config.dtype or self._model.dtype
-        self._adapter.round_as_trained(self._model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        self._adapter.merge_into(self._model, dtype)
-        roles = [f"{role}_id" for role in self._spec.model.special_tokens]
-        self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
-        write_model(folder, self._model, self._base)
-        write_card(folder, self._spec, self._base, self._step)
 
 
 def export_run(base: Base, directory: RunDirectory, staging: Staging, step: int) -> dict[str, str]:

@@ -42,7 +42,8 @@ def _target_names(model: Any, adapter: Adapter) -> list[str]:
     """Names that pick exactly the adapted layers: their last parts, as servers expect, where those are enough."""
     endings = {name.rpartition(".")[2] for name in adapter.layers}
     picked = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
-    return sorted(endings if picked == adapter.layers.keys() else adapter.layers)
+    has_experts = any(weight.ndim == 3 for weight in model.parameters())  # peft would take up_proj to mean theirs
+    return sorted(endings if picked == adapter.layers.keys() and not has_experts else adapter.layers)
 
 
 def _trained_beside(model: Any, adapter: Adapter) -> tuple[list[str], dict[str, Tensor]]:

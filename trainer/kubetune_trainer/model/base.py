@@ -18,7 +18,7 @@ from kubetune_trainer.data.templates import choose_template
 from kubetune_trainer.hub import loading
 from kubetune_trainer.inputs import on_disk
 from kubetune_trainer.model.config import adjust_config, read_config
-from kubetune_trainer.model.tensors import load_over, read_tensors
+from kubetune_trainer.model.tensors import load_over, read_tensors, under_own_names
 from kubetune_trainer.model.vocabulary import add_tokens, make_rows
 from kubetune_trainer.seeding import derive_seed
 
@@ -42,8 +42,9 @@ class Base:
 
     @property
     def is_derived(self) -> bool:
-        """Whether `load` gives weights that model.name does not hold."""
-        return bool(self._spec.from_scratch or self._spec.weights or self.new_ids)
+        """Whether `load` gives another model than model.name does. Dropout alone makes no other model."""
+        reconfigured = any("drop" not in key for key in self._spec.config)
+        return bool(self._spec.from_scratch or self._spec.weights or self.new_ids or reconfigured)
 
     @property
     def max_length(self) -> int:
@@ -70,7 +71,8 @@ class Base:
             make_rows(model, self.new_ids)
         if self._spec.weights:
             with loading("model.weights"):
-                load_over(model, read_tensors(self.manifest.locate(self._spec.weights)), "model.weights")
+                tensors = read_tensors(self.manifest.locate(self._spec.weights))
+                load_over(model, under_own_names(model, tensors), "model.weights")
         return model
 
     def _load_tokenizer(self, name: str) -> Any:

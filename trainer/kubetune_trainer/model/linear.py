@@ -14,9 +14,9 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module not in skipped and _is_linear(module)}
 
 
-def matrix_of(layer: nn.Module, weight: Tensor | None = None) -> Tensor:
-    """A view of a linear layer's weight, or of one like it, as [out, in]. GPT-2's Conv1D stores it transposed."""
-    stored: Any = layer.weight if weight is None else weight
+def matrix_of(layer: nn.Module) -> Tensor:
+    """A view of a linear layer's weight as [out, in]. GPT-2's Conv1D stores it transposed."""
+    stored: Any = layer.weight
     matrix: Tensor = stored.T if isinstance(layer, Conv1D) else stored
     return matrix
 

@@ -6,6 +6,7 @@ leaves them with no backward pass (nf4).
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,31 +35,54 @@ def _pack_int8(matrix: Tensor, dtype: torch.dtype) -> Unpack:
 _FORMATS = {"nf4": _pack_nf4, "int8": _pack_int8}
 
 
-def _pack(matrix: Tensor, kind: str, device: torch.device, dtype: torch.dtype) -> Unpack:
-    return _FORMATS[kind](matrix.detach().to(device, torch.float32).contiguous(), dtype)
+@dataclass(frozen=True)
+class Quantization:
+    kind: str
+    merged_rank: int = 0
+    """The rank of the adapter that has been merged into the matrix, if one has."""
+
+    def pack(self, matrix: Tensor, device: torch.device, dtype: torch.dtype) -> Unpack:
+        matrix = matrix.detach().to(device, torch.float32).contiguous()
+        unpack = _FORMATS[self.kind](matrix, dtype)
+        if not self.merged_rank:
+            return unpack
+        # Merged updates are mostly smaller than the gap between two levels, so packing alone would undo the training so
+        # far. But they have low rank, and stand out in what packing leaves over. Keep that, at about a bit a weight.
+        rank = max(2 * self.merged_rank, matrix.numel() // (16 * sum(matrix.shape)))
+        left, right = (
+            factor.to(dtype) for factor in _low_rank(matrix - _FORMATS[self.kind](matrix, matrix.dtype)(), rank)
+        )
+        return lambda: unpack().addmm_(left, right)
+
+    def round_trip(self, matrix: Tensor, device: torch.device) -> Tensor:
+        """The float32 matrix that a quantised layer computes with. Kernels may round differently, hence the device."""
+        return self.pack(matrix, device, torch.float32)().to(matrix.device)
 
 
-def round_trip(matrix: Tensor, kind: str, device: torch.device) -> Tensor:
-    """The float32 matrix that a quantised layer computes with. Kernels may round differently, hence the device."""
-    return _pack(matrix, kind, device, torch.float32)().to(matrix.device)
+def _low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Two factors for a matrix's strongest directions, by subspace iteration. The same matrix gives the same two."""
+    basis = torch.randn(len(matrix), min(rank, *matrix.shape), generator=torch.Generator().manual_seed(0)).to(matrix)
+    for _ in range(3):
+        basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
+    return basis, basis.T @ matrix
 
 
 class QuantizedLinear(nn.Module):
-    def __init__(self, layer: Any, kind: str, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.kind, self.device, self.dtype = kind, device, dtype
+        self.device, self.dtype = device, dtype
         self.bias = layer.bias
         self.out_features, self.in_features = matrix_of(layer).shape
         self._transposed = isinstance(layer, Conv1D)
-        self.unpack = _pack(matrix_of(layer), kind, device, dtype)
+        self.pack(layer, quantization)
+
+    def pack(self, layer: nn.Module, quantization: Quantization) -> None:
+        self.unpack = quantization.pack(matrix_of(layer), self.device, self.dtype)
 
     @property
     def weight(self) -> Tensor:
         """For model code that reads a layer's weight instead of calling the layer."""
         return self.unpack().T if self._transposed else self.unpack()
-
-    def replace(self, weight: Tensor) -> None:
-        self.unpack = _pack(weight.T if self._transposed else weight, self.kind, self.device, self.dtype)
 
     def add_product(self, onto: Tensor, flat: Tensor) -> Tensor:
         result: Tensor = _AddProduct.apply(onto, flat, self.unpack)

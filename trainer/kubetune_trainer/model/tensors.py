@@ -19,10 +19,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def under_own_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A model's files may name and split its weights otherwise than it does. Only loading them tells how."""
+    if tensors.keys() <= model.state_dict().keys():
+        return tensors
+    twin, report = type(model).from_pretrained(None, config=model.config, state_dict=tensors, output_loading_info=True)
+    loaded = {name: tensor for name, tensor in twin.state_dict().items() if name not in report["missing_keys"]}
+    return loaded | dict.fromkeys(report["unexpected_keys"], torch.empty(0))
+
+
 def load_over(model: Any, tensors: Mapping[str, Tensor], field: str) -> None:
     own, loaded = model.state_dict(keep_vars=True), dict[int, str]()
     for name, tensor in tensors.items():
-        target = own.get(name, own.get(f"{model.base_model_prefix}.{name}"))
+        target = own.get(name)
         if target is None:
             raise InputError(f"{field}: {name} matches no tensor of the model, whose names are like {next(iter(own))}")
         twin = loaded.setdefault(id(target), name)

@@ -19,9 +19,14 @@ def write_seal(draft: Path, final: Path, run_id: str, step: int, snapshot: int |
     (draft / _seal_of(final).name).write_text(seal.to_json(indent=2))
 
 
-def read_seal(folder: Path) -> Seal | None:
+def read_snapshot_seal(folder: Path) -> Seal | None:
+    """Wherever the snapshot has been copied to."""
+    return _read(folder / _NAMES[SNAPSHOTS])
+
+
+def _read(path: Path) -> Seal | None:
     try:
-        return Seal.model_validate_json(_seal_of(folder).read_bytes())
+        return Seal.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValidationError):
         return None
 
@@ -37,7 +42,7 @@ def find_damage(directory: RunDirectory, run_id: str, step: int) -> str | None:
 
 
 def snapshot_under(directory: RunDirectory, step: int) -> int | None:
-    seal = read_seal(directory.checkpoint(step))
+    seal = _read(_seal_of(directory.checkpoint(step)))
     return seal.snapshot if seal else None
 
 
@@ -53,7 +58,7 @@ def visible(folder: Path) -> Path:
 
 def _damage(folder: Path, run_id: str, step: int) -> str | None:
     """A failing disk is an error, not damage: it may heal."""
-    if (seal := read_seal(folder)) is None:
+    if (seal := _read(_seal_of(folder))) is None:
         return f"{_seal_of(folder).name} is missing or unreadable"
     if (seal.run_id, seal.step) != (run_id, step):
         return f"it is step {seal.step} of run {seal.run_id}"

@@ -22,5 +22,11 @@ def log_plan(base: Base, model: Any, adapter: Adapter, total_steps: int) -> None
         log.warning("adapter.alpha changes nothing: MoRA has no scale")
     if spec.relora and spec.relora.every >= total_steps:
         log.warning("relora.every is %d and the run has %d steps, so nothing is merged", spec.relora.every, total_steps)
+    if (
+        (relora := spec.relora)
+        and relora.warmup_steps
+        and (relora.schedule, relora.reset_optimizer) == ("rewarm", "none")
+    ):
+        log.warning("relora.warmupSteps changes nothing: rewarm warms only an optimizer that is reset")
     if spec.model.from_scratch and not model.get_input_embeddings().weight.requires_grad:
         log.warning("The embeddings stay random. A model from scratch usually needs adapter.trainEmbeddings")
