@@ -152,7 +152,7 @@ def test_a_torn_metrics_file_is_made_whole(this, unbroken):
 
 
 def test_a_full_disk_does_not_cost_the_last_checkpoint(this, unbroken):
-    fault = AtFileOperation(this.folder / "run", 3, fill_the_disk, "checkpoint.json")
+    fault = AtFileOperation(this.folder / "run", 1, fill_the_disk, "step-00000004")
     command = this.start("--set", "checkpoint.keep=1", fault=fault).expect(1)
     assert "No space left" in command.err
     assert this.run_at().checkpoints == [2]
