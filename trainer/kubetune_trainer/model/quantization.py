@@ -19,17 +19,22 @@ from kubetune_trainer.model.linear import matrix_of
 Unpack = Callable[[], Tensor]
 
 
-def _pack_nf4(matrix: Tensor, dtype: torch.dtype) -> Unpack:
+def _pack_nf4(matrix: Tensor) -> Callable[[torch.dtype], Tensor]:
     functional = bitsandbytes().functional
     packed, state = functional.quantize_4bit(matrix, blocksize=64, compress_statistics=True, quant_type="nf4")
-    state.dtype = dtype
-    return lambda: functional.dequantize_4bit(packed, state)
+
+    def unpack(dtype: torch.dtype) -> Tensor:
+        state.dtype = dtype
+        unpacked: Tensor = functional.dequantize_4bit(packed, state)
+        return unpacked
+
+    return unpack
 
 
-def _pack_int8(matrix: Tensor, dtype: torch.dtype) -> Unpack:
+def _pack_int8(matrix: Tensor) -> Callable[[torch.dtype], Tensor]:
     packed, largest, _ = bitsandbytes().functional.int8_vectorwise_quant(matrix.half())
     scale = largest.float()[:, None] / 127
-    return lambda: (packed * scale).to(dtype)
+    return lambda dtype: (packed * scale).to(dtype)
 
 
 _FORMATS = {"nf4": _pack_nf4, "int8": _pack_int8}
@@ -43,16 +48,14 @@ class Quantization:
 
     def pack(self, matrix: Tensor, device: torch.device, dtype: torch.dtype) -> Unpack:
         matrix = matrix.detach().to(device, torch.float32).contiguous()
-        unpack = _FORMATS[self.kind](matrix, dtype)
+        unpack = _FORMATS[self.kind](matrix)
         if not self.merged_rank:
-            return unpack
+            return lambda: unpack(dtype)
         # Merged updates are mostly smaller than the gap between two levels, so packing alone would undo the training so
         # far. But they have low rank, and stand out in what packing leaves over. Keep that, at about a bit a weight.
         rank = max(2 * self.merged_rank, matrix.numel() // (16 * sum(matrix.shape)))
-        left, right = (
-            factor.to(dtype) for factor in _low_rank(matrix - _FORMATS[self.kind](matrix, matrix.dtype)(), rank)
-        )
-        return lambda: unpack().addmm_(left, right)
+        left, right = (factor.to(dtype) for factor in _low_rank(matrix - unpack(torch.float32), rank))
+        return lambda: unpack(dtype).addmm_(left, right)
 
     def round_trip(self, matrix: Tensor, device: torch.device) -> Tensor:
         """The float32 matrix that a quantised layer computes with. Kernels may round differently, hence the device."""
