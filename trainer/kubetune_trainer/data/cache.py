@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -20,6 +19,7 @@ from kubetune_api.spec.data import Columns
 from kubetune_trainer.data.columns import find_columns
 from kubetune_trainer.data.rows import UNTRAINED, Row
 from kubetune_trainer.data.sources import PinnedSource
+from kubetune_trainer.storage.staging import sync
 from kubetune_trainer.tasks import Encoder
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,5 @@ def _write(path: Path, rows: Iterator[Row], limit: int) -> Counts:
 
 
 def _commit(draft: Path, final: Path) -> None:
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
+    sync(draft)
     draft.replace(final)
