@@ -18,6 +18,7 @@ from tests.support.commands import Command
 from tests.support.faults import KeepLogits
 from tests.support.reference import PROBE
 
+STEADY = {"schedule": "constant", "warmupSteps": 0}
 # One unclipped SGD step at rate 1 subtracts exactly the gradient, so a wrong scale cannot hide as it does in Adam.
 GRADIENT_STEP = {"optimizer": "sgd", "learningRate": 1, "schedule": "constant", "warmupSteps": 0, "maxGradNorm": 0}
 

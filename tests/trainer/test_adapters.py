@@ -13,11 +13,10 @@ from safetensors.torch import load_file
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.layer import Start
 from kubetune_trainer.adapters.mora import MoraLinear
-from tests.support.jobs import GRADIENT_STEP, sums
+from tests.support.jobs import GRADIENT_STEP, STEADY, sums
 from tests.support.reference import stock_loss, stock_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Model has `tie_word_embeddings")
-STEADY = {"schedule": "constant", "warmupSteps": 0}
 
 
 def adapter_of(run):

@@ -13,11 +13,10 @@ from kubetune_api.spec import Spec
 from kubetune_trainer.schedule import Schedule
 from tests.support.commands import Command
 from tests.support.faults import AroundMerges, AtFileOperation, MidStep, power_cut, terminate_this_process
-from tests.support.jobs import Job, digest, document, sums
+from tests.support.jobs import STEADY, digest, document, sums
 from tests.support.models import save_tiny_model
 from tests.support.reference import PROBE, assert_gives, stock_logits, stock_model
 
-STEADY = {"schedule": "constant", "warmupSteps": 0}
 LAYER = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -121,16 +120,6 @@ SPEC = {
     "evaluation": {"every": 4},
     "checkpoint": {"every": 3},
 }
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tiny):
-    return Job(tmp_path_factory.mktemp("unbroken"), tiny(), sums(12), **SPEC).run()
-
-
-@pytest.fixture
-def this(job):
-    return job(sums(12), **SPEC)
 
 
 def test_what_a_relora_run_leaves(unbroken):

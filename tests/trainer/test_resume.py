@@ -18,7 +18,7 @@ from tests.support.faults import (
     terminate_the_command,
     terminate_this_process,
 )
-from tests.support.jobs import Job, digest, sums
+from tests.support.jobs import digest, sums
 
 # Three steps to an epoch; dropout in the adapter and in the model; a warm-up; evaluations between checkpoints.
 SPEC = {
@@ -28,16 +28,6 @@ SPEC = {
     "training": {"epochs": 4, "warmupSteps": 4},
     "checkpoint": {"every": 2},
 }
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, tiny):
-    return Job(tmp_path_factory.mktemp("unbroken"), tiny(), sums(12), **SPEC).run()
-
-
-@pytest.fixture
-def this(job):
-    return job(sums(12), **SPEC)
 
 
 def test_an_unbroken_run_leaves_what_is_documented(unbroken):
