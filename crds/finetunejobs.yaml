@@ -117,6 +117,9 @@ spec:
                 - rule: '!(self.name in [''llama-250m'', ''llama-1b'']) || self.fromScratch && has(self.tokenizer)'
                   message: 'llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer'
                   fieldPath: .name
+                - rule: '!has(self.ropeScaling) || !has(self.positions) || self.positions in [''rope'', ''bipe-rope'']'
+                  message: alibi and bipe-alibi positions have no RoPE to scale
+                  fieldPath: .ropeScaling
                 properties:
                   name:
                     description: A Hub id or a folder. With fromScratch also a config file, llama-250m or llama-1b.
@@ -161,6 +164,36 @@ spec:
                     - nf4
                     - int8
                     default: none
+                  positions:
+                    description: 'How positions are encoded. Default: as the model has them. A change needs fromScratch and
+                      a Llama config.'
+                    type: string
+                    enum:
+                    - rope
+                    - alibi
+                    - bipe-rope
+                    - bipe-alibi
+                  ropeScaling:
+                    description: Stretch the model's RoPE over longer inputs.
+                    type: object
+                    required:
+                    - type
+                    - factor
+                    properties:
+                      type:
+                        description: linear slows every frequency, yarn only the slow ones, and dynamic acts only past the
+                          trained length.
+                        type: string
+                        enum:
+                        - linear
+                        - dynamic
+                        - yarn
+                      factor:
+                        description: The new length, as a multiple of the trained one.
+                        type: number
+                        maximum: 1024
+                        minimum: 1
+                        exclusiveMinimum: true
                   specialTokens:
                     description: 'Tokens by role, such as {pad_token: "<pad>"}. The embedding rows of new ones are trained
                       and exported.'

@@ -55,6 +55,7 @@ ACCEPTED = [
     {},
     {"model": {"name": "llama-250m", "fromScratch": True, "tokenizer": "gpt2", "specialTokens": {"pad_token": "<p>"}}},
     {"model": {"fromScratch": True}, "adapter": {"rank": 8}, "relora": {"every": 5}, "training": {"warmupSteps": 5}},
+    {"model": {"positions": "bipe-rope", "ropeScaling": {"type": "dynamic", "factor": 2.5}}},
     {"model": {"quantization": "nf4", "train": ["norm"]}, "adapter": {"type": "none"}},
     {"adapter": {"type": "mora", "moraType": 4, "from": "earlier"}, "relora": {"every": 5, "moraTypes": 4}},
     {"adapter": {"type": "adalora", "adaloraInitialRank": 17, "loraPlusRatio": 2.5}},
@@ -72,6 +73,8 @@ ACCEPTED = [
 REFUSED = [
     ({"model": {"specialTokens": {"padding": "<pad>"}}}, "spec.model.specialTokens"),
     ({"model": {"name": "llama-1b", "fromScratch": True}}, "spec.model.name"),
+    ({"model": {"positions": "alibi", "ropeScaling": {"type": "yarn", "factor": 2}}}, "spec.model.ropeScaling"),
+    ({"model": {"ropeScaling": {"type": "linear", "factor": 1}}}, "spec.model.ropeScaling.factor"),
     ({"model": {"quantization": "nf4"}, "adapter": {"type": "none"}}, "spec.model.quantization"),
     ({"model": {"quantization": "int8", "fromScratch": True}}, "spec.model.quantization"),
     ({"model": {"fromScratch": True}, "adapter": {"rank": 8}}, "spec.adapter.type"),

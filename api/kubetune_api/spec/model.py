@@ -10,6 +10,13 @@ PRESETS = ("llama-250m", "llama-1b")
 _TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 
+class RopeScaling(Section):
+    type: Literal["linear", "dynamic", "yarn"]
+    """linear slows every frequency, yarn only the slow ones, and dynamic acts only past the trained length."""
+    factor: Annotated[float, Field(gt=1, le=1024)]
+    """The new length, as a multiple of the trained one."""
+
+
 class ModelSpec(Section):
     name: Location
     """A Hub id or a folder. With fromScratch also a config file, llama-250m or llama-1b."""
@@ -26,6 +33,10 @@ class ModelSpec(Section):
     auto is bfloat16 where the hardware does it natively."""
     quantization: Literal["none", "nf4", "int8"] = "none"
     """Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or in 8."""
+    positions: Literal["rope", "alibi", "bipe-rope", "bipe-alibi"] | None = None
+    """How positions are encoded. Default: as the model has them. A change needs fromScratch and a Llama config."""
+    rope_scaling: RopeScaling | None = None
+    """Stretch the model's RoPE over longer inputs."""
     special_tokens: Annotated[dict[str, Name], Field(max_length=16)] = {}
     """Tokens by role, such as {pad_token: "<pad>"}. The embedding rows of new ones are trained and exported."""
     extra_tokens: Annotated[list[Name], Field(max_length=4096)] = []
@@ -61,5 +72,11 @@ class ModelSpec(Section):
             "llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer",
             f"!(self.name in {list(PRESETS)}) || self.fromScratch && has(self.tokenizer)",
             lambda m: m.name not in PRESETS or (m.from_scratch and m.tokenizer),
+        ),
+        Rule(
+            "ropeScaling",
+            "alibi and bipe-alibi positions have no RoPE to scale",
+            "!has(self.ropeScaling) || !has(self.positions) || self.positions in ['rope', 'bipe-rope']",
+            lambda m: not m.rope_scaling or m.positions in (None, "rope", "bipe-rope"),
         ),
     )

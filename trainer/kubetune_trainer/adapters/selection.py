@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kubetune_api.errors import InputError
 from kubetune_api.spec import Spec
+from kubetune_trainer.model.positions import segment_tables
 
 
 def trained_in_full(model: Any, spec: Spec) -> list[Tensor]:
@@ -16,6 +17,8 @@ def trained_in_full(model: Any, spec: Spec) -> list[Tensor]:
         return list(named.values())
     require_matches("model.train", spec.model.train, named)
     chosen = matching(spec.model.train, named)
+    if spec.adapter_type != "none":
+        chosen += segment_tables(model)
     if spec.adapter.train_embeddings:
         norms = [module for module in model.modules() if "norm" in type(module).__name__.lower()]
         for module in (model.get_input_embeddings(), model.get_output_embeddings(), *norms):

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from kubetune_trainer.model.dropout import Layout, seed_device
+from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi
 
 ROW_ATTENTION = "kubetune_rows"
 
@@ -20,6 +21,7 @@ def _attend(
     attention_mask: int | None,
     *,
     layout: Layout,
+    alibi: Alibi | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **extras: Any,
@@ -29,24 +31,30 @@ def _attend(
     window, device, dtype = attention_mask, query.device, value.dtype
     working_type = torch.float32 if device.type == "cpu" else dtype  # the CPU's bfloat16 kernel is the slower one
     parts = (tensor.to(working_type).split(layout.lengths, dim=2) for tensor in (query, key, value))
+    alibis = alibi.split(layout.lengths) if alibi else [None] * len(layout.lengths)
     outputs = []
     with torch.autocast(device.type, enabled=False):
-        for q, k, v, length, seed in zip(*parts, layout.lengths, layout.seeds, strict=True):
-            mask = None
-            if window is not None and length > window:
-                mask = torch.ones(length, length, dtype=torch.bool, device=device).tril_().triu_(1 - window)
+        for q, k, v, own_alibi, seed in zip(*parts, alibis, layout.seeds, strict=True):
             if dropout:
                 seed_device(device, seed, "attention", getattr(module, "layer_idx", 0))
-            grouped = k.shape[1] != q.shape[1]
-            if grouped and device.type == "cuda" and (mask is not None or working_type == torch.float32):
-                # Of CUDA's fused kernels only the flash one takes grouped heads, and it takes neither of these.
-                k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-                grouped = False
-            output = scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=grouped
-            )
+            if own_alibi:
+                output = own_alibi.attend(q, k, v, None, dropout, scaling)
+            else:
+                output = _attend_row(q, k, v, window, dropout, scaling)
             outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).to(dtype), None
+
+
+def _attend_row(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, scale: float | None) -> Tensor:
+    mask, length = None, q.shape[2]
+    if window is not None and length > window:
+        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+    grouped = k.shape[1] != q.shape[1]
+    if grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Of CUDA's fused kernels only the flash one takes grouped heads, and it takes neither of these.
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+        grouped = False
+    return scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=grouped)
 
 
 def _window(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:

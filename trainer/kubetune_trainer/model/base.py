@@ -18,6 +18,8 @@ from kubetune_trainer.data.templates import choose_template
 from kubetune_trainer.hub import loading
 from kubetune_trainer.inputs import on_disk
 from kubetune_trainer.model.config import adjust_config, read_config
+from kubetune_trainer.model.positions.config import choose_positions, complete_positions
+from kubetune_trainer.model.positions.scaling import length_limit
 from kubetune_trainer.model.tensors import load_over, read_tensors, under_own_names
 from kubetune_trainer.model.vocabulary import add_tokens, make_rows
 from kubetune_trainer.seeding import derive_seed
@@ -32,7 +34,8 @@ class Base:
         config = read_config(spec, self.location, revision=inputs.model_commit, **self._trust)
         self.tokenizer = self._load_tokenizer(spec.tokenizer or spec.name)
         added = add_tokens(self.tokenizer, spec)
-        self.config = adjust_config(config, spec, self.tokenizer)
+        self.config = adjust_config(choose_positions(config, spec), spec, self.tokenizer)
+        complete_positions(self.config, manifest.spec, self.tokenizer)
         self.template = choose_template(manifest.spec.data.template, self.tokenizer)
 
         stored_rows = int(self.config.get_text_config().vocab_size)
@@ -43,13 +46,13 @@ class Base:
     @property
     def is_derived(self) -> bool:
         """Whether `load` gives another model than model.name does. Dropout alone makes no other model."""
-        reconfigured = any("drop" not in key for key in self._spec.config)
+        reconfigured = self._spec.rope_scaling or any("drop" not in key for key in self._spec.config)
         return bool(self._spec.from_scratch or self._spec.weights or self.new_ids or reconfigured)
 
     @property
     def max_length(self) -> int:
         wanted = self.manifest.spec.data.max_length
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", 0)
+        limit = length_limit(self.config.get_text_config())
         if not limit or not 0 < limit < wanted:
             return wanted
         if wanted != DEFAULT_MAX_LENGTH:

@@ -1,7 +1,6 @@
 """Runs a causal language model on rows, and gives back what its head would see."""
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from kubetune_trainer.data.rows import Integers, Row
 from kubetune_trainer.model.attention import ROW_ATTENTION
 from kubetune_trainer.model.dropout import Layout, seed_device, use_row_dropout
 from kubetune_trainer.model.head import Head
+from kubetune_trainer.model.positions.scaling import forget_earlier_lengths, longest_unscaled
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ class Decoder:
         self.model, self.dtype = model.eval(), dtype
         self.device: torch.device = model.device
         self._layout = Layout()
+        forget_earlier_lengths(model)
         with self._autocast():
             self.head = Head(model, dtype)
         self.padded = True
@@ -41,9 +42,7 @@ class Decoder:
         """A longer row would change what its neighbours in a micro-batch compute."""
         if self.model.training and self._dropout_spans_rows:
             return 0
-        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
-        # LongRoPE chooses its frequencies from the largest position in the whole input.
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+        return longest_unscaled(self.model.config.get_text_config())
 
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
