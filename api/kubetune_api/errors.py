@@ -49,6 +49,18 @@ class PeerLostError(KubetuneError):
     reason = "PeerLost"
 
 
+class StalledError(KubetuneError):
+    """No process of the run has made progress for too long."""
+
+    reason = "Stalled"
+
+
+class DiskFullError(KubetuneError):
+    """A write found no room."""
+
+    reason = "DiskFull"
+
+
 class FencedError(KubetuneError):
     """A newer attempt has taken over the run directory."""
 

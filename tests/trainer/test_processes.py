@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 
 import psutil
 import pytest
@@ -13,6 +12,7 @@ from tests.support.commands import eventually
 from tests.support.faults import Hold, MidStep, NanLoss, kill_this_process, terminate_the_command
 from tests.support.jobs import sums, write_rows
 from tests.support.models import save_tiny_model
+from tests.support.nodes import start_nodes
 from tests.support.reference import stock_loss, stock_model
 
 DROPOUT = {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}
@@ -124,13 +124,6 @@ def test_training_processes_do_not_outlive_a_killed_command(job, tmp_path):
             return True
 
     eventually(lambda: all(map(ended, workers)))
-
-
-def start_nodes(this, faults=(None, None)):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {"PET_NNODES": "2", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    return [this.start(env=env | {"PET_NODE_RANK": str(node)}, fault=fault) for node, fault in enumerate(faults)]
 
 
 def test_a_signal_to_one_node_stops_both_at_the_same_step(job):

@@ -145,6 +145,7 @@ def test_a_full_disk_does_not_cost_the_last_checkpoint(this, unbroken):
     fault = AtFileOperation(this.folder / "run", 1, fill_the_disk, "step-00000004")
     command = this.start("--set", "checkpoint.keep=1", fault=fault).expect(1)
     assert "No space left" in command.err
+    assert this.run_at().result["reason"] == "DiskFull"
     assert this.run_at().checkpoints == [2]
     assert this.run().outcome == unbroken.outcome
 

@@ -1,12 +1,15 @@
 """How an attempt ended, as a `Result`."""
 
+import errno
+import os
 import signal
 from collections.abc import Iterable
 
-from kubetune_api.errors import ExitCode, KubetuneError, PeerLostError
+from kubetune_api.errors import DiskFullError, ExitCode, KubetuneError, PeerLostError
 from kubetune_api.records import Progress, Report, Result
 
 _MAX_MESSAGE_BYTES = 2000  # A termination message holds 4096.
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
 
 
 def succeeded(report: Report, exports: dict[str, str]) -> Result:
@@ -19,6 +22,7 @@ def interrupted(report: Report) -> Result:
 
 
 def failed(report: Report, error: BaseException) -> Result:
+    error = _full_disk(error) or error
     if isinstance(error, KubetuneError):
         return _result(report, error.exit_code, error.reason, str(error))
     return _result(report, ExitCode.ERROR, "Error", f"{type(error).__name__}: {error}")
@@ -46,6 +50,16 @@ def most_telling(results: Iterable[Result]) -> Result:
         )
 
     return max(results, key=rank)
+
+
+def _full_disk(error: BaseException | None) -> DiskFullError | None:
+    """By its words: libraries wrap the system's error, and those written in Rust or C++ keep only its text."""
+    while error is not None:
+        if words := next((words for words in _NO_ROOM if words in str(error)), None):
+            advice = "The last checkpoint is intact. Make room, or lower checkpoint.keep"
+            return DiskFullError(f"the disk is full ({words}). {advice}")
+        error = error.__cause__
+    return None
 
 
 def _steps(report: Report) -> int:

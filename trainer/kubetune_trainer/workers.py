@@ -4,6 +4,7 @@ torchrun would do the first two, but it exits 1 whatever happened, and leaves it
 This process never imports torch, so it is safe to fork.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -11,8 +12,8 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -23,11 +24,14 @@ from kubetune_api.records import Report, Result
 from kubetune_api.runid import run_id
 from kubetune_trainer import outcomes
 from kubetune_trainer.assignment import Assignment
+from kubetune_trainer.parallel import pulse
 from kubetune_trainer.telemetry.logs import configure_logging
 from kubetune_trainer.telemetry.monitor import Monitor
+from kubetune_trainer.watchdog import Watchdog
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _SECONDS_TO_FOLLOW = 5  # After one process has stopped short, the others have this long to say why they did.
+_SHOW_STACK = signal.SIGUSR1
 
 
 def run_workers(assignment: Assignment) -> Result:
@@ -41,8 +45,11 @@ def run_workers(assignment: Assignment) -> Result:
             workers[receiver].start()
             sender.close()
     try:
-        _forward_signals(list(workers.values()))
-        return outcomes.most_telling(_collect(workers, Report(run_id=run_id(assignment.manifest.spec))))
+        spec, pids = assignment.manifest.spec, [process.pid or 0 for process in workers.values()]
+        with closing(pulse.connect(assignment.topology)) as peers:
+            watchdog = Watchdog(pids, peers, spec.runtime.stall_timeout_seconds)
+            _forward_signals(list(workers.values()), watchdog)
+            return outcomes.most_telling(_collect(workers, watchdog, Report(run_id=run_id(spec))))
     finally:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         for process in workers.values():
@@ -61,7 +68,7 @@ def _rendezvous(assignment: Assignment) -> Iterator[Assignment]:
         yield replace(assignment, topology=topology)
 
 
-def _forward_signals(processes: list[BaseProcess]) -> None:
+def _forward_signals(processes: list[BaseProcess], watchdog: Watchdog) -> None:
     interrupts = 0
 
     def forward(number: int, _frame: FrameType | None) -> None:
@@ -69,6 +76,7 @@ def _forward_signals(processes: list[BaseProcess]) -> None:
         interrupts += number == signal.SIGINT
         if interrupts > 1:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait for the checkpoint.
+        watchdog.stopping = True
         for process in processes:
             process.terminate()
 
@@ -77,11 +85,15 @@ def _forward_signals(processes: list[BaseProcess]) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _collect(workers: dict[Connection, BaseProcess], report: Report) -> list[Result]:
+def _collect(workers: dict[Connection, BaseProcess], watchdog: Watchdog, report: Report) -> list[Result]:
     results: list[Result] = []
     waiting, deadline = list(workers), None
     try:
-        while waiting and (ready := wait(waiting, None if deadline is None else deadline - time.monotonic())):
+        while waiting and (deadline is None or time.monotonic() < deadline):
+            ready = wait(waiting, watchdog.interval)
+            if not ready and deadline is None and (error := watchdog.look()):
+                _show_stacks(workers[receiver] for receiver in waiting)
+                return [*results, outcomes.failed(report, error)]
             for receiver in [receiver for receiver in waiting if receiver in ready]:
                 waiting.remove(receiver)
                 try:
@@ -96,8 +108,16 @@ def _collect(workers: dict[Connection, BaseProcess], report: Report) -> list[Res
     return results
 
 
+def _show_stacks(processes: Iterable[BaseProcess]) -> None:
+    for process in processes:
+        if process.pid and process.is_alive():
+            os.kill(process.pid, _SHOW_STACK)
+            time.sleep(0.1)  # One at a time, so that their lines do not mingle.
+
+
 def _work(assignment: Assignment, local_rank: int, sender: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    faulthandler.register(_SHOW_STACK, file=2)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process; the parent turns it into SIGTERM.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -47,3 +47,6 @@ class RuntimeSpec(Section):
     micro_batch_tokens: Count | None = None
     """Tokens per forward pass; a longer row goes alone. It changes memory, not the mathematics.
     Default: chosen to fit."""
+    stall_timeout_seconds: Count = 600
+    """The attempt ends when no process has made progress for this long. Downloading, loading, tokenising,
+    evaluating and saving are progress too."""

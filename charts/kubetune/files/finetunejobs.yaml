@@ -801,6 +801,7 @@ spec:
                 type: object
                 default:
                   strategy: auto
+                  stallTimeoutSeconds: 600
                 properties:
                   strategy:
                     description: How processes share the work. With ddp, which auto picks, each holds the whole model.
@@ -815,6 +816,13 @@ spec:
                     type: integer
                     maximum: 2147483647
                     minimum: 1
+                  stallTimeoutSeconds:
+                    description: The attempt ends when no process has made progress for this long. Downloading, loading, tokenising,
+                      evaluating and saving are progress too.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 600
               cluster:
                 description: The pods and their volume.
                 type: object

@@ -2,9 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Final, Self
 
 from kubetune_api.errors import InputError
+
+RENDEZVOUS_SECONDS: Final = 15 * 60
+"""How long the nodes wait for each other to start."""
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from kubetune_api.errors import InputError, KubetuneError, PeerLostError
-from kubetune_trainer.parallel.topology import Topology
+from kubetune_trainer.parallel.topology import RENDEZVOUS_SECONDS, Topology
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
+_RENDEZVOUS_TIMEOUT = timedelta(seconds=RENDEZVOUS_SECONDS)
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)  # The others wait while the leader downloads and tokenises.
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from kubetune_api.errors import FencedError
+from kubetune_trainer.liveness import beat
 
 ATTEMPTS = ".attempts"
 _TOKEN = "current"  # A library may make a vanished folder again; it will not put this file back.
@@ -96,6 +97,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    beat()  # The kernel counted these bytes long ago, when they were written.
 
 
 def sync_tree(top: Path) -> None:
