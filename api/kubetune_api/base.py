@@ -62,16 +62,16 @@ class Section(Record):
         for name in given:
             if name not in known:
                 (nearest,) = difflib.get_close_matches(str(name), known, n=1, cutoff=0)
-                raise _error(str(name), f"unknown field; the nearest known one is {nearest}")
+                raise field_error(str(name), f"unknown field; the nearest known one is {nearest}")
         return {name: value for name, value in given.items() if value is not None}  # null means absent
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         for rule in self.rules:
             if not rule.holds(self):
-                raise _error(rule.field, rule.message)
+                raise field_error(rule.field, rule.message)
         return self
 
 
-def _error(field: str, message: str) -> PydanticCustomError:
+def field_error(field: str, message: str) -> PydanticCustomError:
     return PydanticCustomError("field", "{message}", {"field": field, "message": message})

@@ -3,6 +3,7 @@
 from typing import Final, Literal
 
 from pydantic import FiniteFloat
+from pydantic.alias_generators import to_camel
 
 from kubetune_api.base import Record
 from kubetune_api.errors import ExitCode
@@ -41,6 +42,10 @@ class Report(Record):
     progress: Progress | None = None
     checkpoint: Saved | None = None
     snapshot: Saved | None = None
+    evaluations: dict[str, dict[str, float]] | None = None
+    """By split, the numbers of its last evaluation."""
+    best_step: int | None = None
+    """Under early stopping, the step whose model is exported."""
 
 
 class Result(Report):
@@ -66,10 +71,14 @@ class Inputs(Record):
     """The commit of a tokenizer from the Hub."""
     adapter_commit: str | None = None
     """The commit of an adapter from the Hub."""
+    vision_encoder_commit: str | None = None
+    """The commit of an image encoder from the Hub."""
     dataset_commits: dict[str, str] = {}
     """The commit of each Hub dataset, by `id@revision`."""
     fingerprints: dict[str, str] = {}
     """A hash of each local file or folder, by its path from the manifest."""
+    labels: dict[str, int] | None = None
+    """A classifier's labels in the order of their ids, each with its number of training rows."""
 
 
 class RunRecord(Inputs):
@@ -90,14 +99,37 @@ class Seal(Record):
     step: int
     snapshot: int | None = None
     """The step of the snapshot that a checkpoint stands on."""
+    best: int | None = None
+    """The step of the checkpoint that early stopping would export, which is therefore kept."""
     files: dict[str, str]
 
 
-class StepRecord(Record):
-    """A line of metrics.jsonl."""
+class Measurement(Record):
+    """A line of metrics.jsonl. Each task fills in its own figures."""
 
     step: int
     loss: float
+    perplexity: float | None = None
+    accuracy: float | None = None
+    f1: float | None = None
+    """The mean over the labels that occur in the split or among the predictions."""
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
+    forget_loss: float | None = None
+    retain_loss: float | None = None
+
+    @property
+    def task_figures(self) -> dict[str, float]:
+        names = [name for name in Measurement.model_fields if name not in ("step", "loss")]
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The loss too, and by their names on the wire."""
+        return {"loss": self.loss} | {to_camel(name): value for name, value in self.task_figures.items()}
+
+
+class StepRecord(Measurement):
     learning_rate: float
     grad_norm: float
     tokens: int
@@ -105,15 +137,30 @@ class StepRecord(Record):
     seconds: float
 
 
-class EvaluationRecord(Record):
-    """A line of metrics.jsonl."""
+class LabelFigures(Record):
+    precision: float
+    recall: float
+    f1: float
+    rows: int
 
-    step: int
-    split: Literal["validation"]
-    loss: float
-    perplexity: float
+
+class Sample(Record):
+    prompt: str
+    generated: str
+    expected: str
+
+
+class EvaluationRecord(Measurement):
+    split: Literal["validation", "test"]
     rows: int
     supervised_tokens: int
+    perplexity_by_length: dict[str, float] | None = None
+    labels: dict[str, LabelFigures] | None = None
+    confusion: dict[str, dict[str, int]] | None = None
+    """Rows by true label, then by predicted label. Zeros are left out."""
+    samples: list[Sample] | None = None
+    best: bool | None = None
+    """Under early stopping, whether no evaluation before it had so low a loss."""
 
 
 class AdapterRecord(Record):
@@ -126,3 +173,5 @@ class AdapterRecord(Record):
     """The step of the run's snapshot that the adapter stands on."""
     quantization: str = "none"
     merges: int = 0
+    labels: list[str] | None = None
+    """A classifier's labels, in the order of their ids."""

@@ -18,6 +18,10 @@ def _train(**source):
     return {"data": {"train": [source]}}
 
 
+def _validated(task, **evaluation):
+    return {"task": task, "data": {"validationFraction": 0.1}, "evaluation": evaluation}
+
+
 def _cluster(**fields):
     return {"cluster": fields}
 
@@ -67,6 +71,13 @@ ACCEPTED = [
     {"data": {"validationFraction": 0.1}, "evaluation": {"every": 5}},
     {"data": {"validation": [{"dataset": "owner/rows", "subset": "main", "split": "test"}]}},
     _cluster(storage={"claimName": "mine"}),
+    {"task": "classify", "training": {"classWeights": "balanced"}, "data": {"columns": {"text": "a", "label": "b"}}},
+    {"task": "classify", "training": {"classWeights": {"spam": 2, "ham": 0.5}}},
+    {"task": "pretrain", "data": {"test": [{"path": "b.txt", "documents": "lines"}]}, "evaluation": {"lengths": [8]}},
+    {"task": "npo", "training": {"beta": 1, "retainWeight": 2}, "model": {"visionEncoder": "eyes"}},
+    {"data": {"validationFraction": 0.1, "testFraction": 0.5}, "evaluation": {"earlyStopping": {}, "samples": 1}},
+    {"data": {"streaming": True, "shuffleBuffer": 10, "instructionFile": "pool.txt"}, "training": {"maxSteps": 5}},
+    _train(source="s3://corpus/a.en", target="s3://corpus/a.de", ratio=2.5),
 ]
 
 # What is changed in the minimal spec, and the field that the refusal names.
@@ -116,6 +127,31 @@ REFUSED = [
     (_train(), "spec.data.train[0].path"),
     (_train(path="rows.jsonl", dataset="owner/rows"), "spec.data.train[0].path"),
     (_train(path="rows.jsonl", split="test"), "spec.data.train[0].dataset"),
+    (_train(source="a.en"), "spec.data.train[0].path"),
+    (_train(source="a.en", target="a.de", columns={"prompt": "a"}), "spec.data.train[0].columns"),
+    (_train(dataset="owner/rows", documents="lines"), "spec.data.train[0].documents"),
+    (_train(path="s3://key:secret@corpus/rows.jsonl"), "spec.data.train[0].path"),
+    (_train(path="rows.jsonl", columns={"label": "stars"}), "spec.data.columns"),
+    ({"data": {"columns": {"text": "body", "prompt": "question"}}}, "spec.data.columns.text"),
+    ({"data": {"testFraction": 0.1}}, "spec.data.testFraction"),
+    ({"data": {"test": [{"path": "test.jsonl", "ratio": 2}]}}, "spec.data.validation"),
+    ({"data": {"instruction": "Add.", "instructionFile": "pool.txt"}}, "spec.data.instructionFile"),
+    ({"data": {"streaming": True}}, "spec.training.maxSteps"),
+    ({"data": {"streaming": True, "validationFraction": 0.1}}, "spec.data.streaming"),
+    ({"data": {"shuffleBuffer": 10}}, "spec.data.shuffleBuffer"),
+    ({"data": {"validationFraction": 0.1}, "evaluation": {"maxNewTokens": 5}}, "spec.evaluation.maxNewTokens"),
+    ({"data": {"validationFraction": 0.1}, "evaluation": {"lengths": [8]}}, "spec.evaluation.lengths"),
+    (_validated("classify", samples=1), "spec.evaluation.samples"),
+    (_validated("ga", earlyStopping={}), "spec.evaluation.earlyStopping"),
+    ({"task": "classify", "model": {"visionEncoder": "eyes"}}, "spec.model.visionEncoder"),
+    ({"task": "classify", "data": {"template": "chat"}}, "spec.data.template"),
+    ({"task": "pretrain", "data": {"instruction": "Add."}}, "spec.data.instruction"),
+    ({"task": "pretrain", "data": {"instructionFile": "pool.txt"}}, "spec.data.instructionFile"),
+    ({"task": "dpo", "adapter": {"dropout": 0.1}}, "spec.adapter.dropout"),
+    ({"task": "dpo", "data": {"trainOnPrompt": True}}, "spec.data.trainOnPrompt"),
+    ({"task": "dpo", "training": {"labelSmoothing": 0.1}}, "spec.training.labelSmoothing"),
+    ({"training": {"beta": 0.5}}, "spec.training.beta"),
+    ({"training": {"retainWeight": 2}}, "spec.training.retainWeight"),
     (_cluster(nodes=0), "spec.cluster.nodes"),
     (_cluster(nodes=1001), "spec.cluster.nodes"),
     (_cluster(nodeName="node-1"), "spec.cluster.nodeName"),

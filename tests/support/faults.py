@@ -17,6 +17,8 @@ from kubetune_trainer.learner import Learner
 from kubetune_trainer.loop import Loop
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.relora import Foundation
+from kubetune_trainer.tasks.reference import Reference
+from kubetune_trainer.tasks.sft import NextTokenLoss
 
 _FILE_EVENTS = {"open", "os.chmod", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
 
@@ -166,7 +168,7 @@ class KeepLogits:
         run = Loop.run
 
         def watched(loop, *arguments):
-            complete, decoder = run(loop, *arguments), loop.learner.decoder
+            complete, decoder = run(loop, *arguments), loop.learner.network
             decoder.set_training(False)
             with torch.no_grad():
                 ids = np.array(self.input_ids)
@@ -187,7 +189,7 @@ class AroundMerges:
 
         def watched_run(loop, *arguments):
             def loss():
-                return loop.learner.evaluate(0, loop.splits.train.select(np.arange(4)), lambda: False).loss
+                return loop.learner.evaluate(0, loop.feed._rows.select(np.arange(4)), lambda: False).loss
 
             def watched_merge(*arguments):
                 before, snapshot = loss(), merge(*arguments)
@@ -199,3 +201,41 @@ class AroundMerges:
             return run(loop, *arguments)
 
         Loop.run = watched_run
+
+
+@dataclass
+class SmallDevice:
+    """A forward pass of more tokens than this runs out of memory, after it has added to the gradients."""
+
+    tokens: int
+
+    def __call__(self):
+        loss = NextTokenLoss.loss
+
+        def limited(objective, network, rows, weights):
+            result = loss(objective, network, rows, weights)
+            if sum(row.length for row in rows) > self.tokens:
+                if result[0].requires_grad:
+                    result[0].backward()
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return result
+
+        NextTokenLoss.loss = limited
+
+
+@dataclass
+class MidReference:
+    """Acts when this many rows have had their reference log-probabilities taken."""
+
+    rows: int
+    action: object
+
+    def __call__(self):
+        note, noted = Reference.note, []
+
+        def watched(reference, *arguments):
+            noted.append(note(reference, *arguments))
+            if len(noted) == self.rows:
+                self.action()
+
+        Reference.note = watched

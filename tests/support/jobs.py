@@ -12,7 +12,8 @@ import yaml
 from kubetune_api.manifest import load_manifest
 from kubetune_trainer import inputs
 from kubetune_trainer.data.splits import load_splits
-from kubetune_trainer.model.base import Base
+from kubetune_trainer.data.stream import Stream
+from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.tasks import TASKS
 from tests.support.commands import Command
 from tests.support.faults import KeepLogits
@@ -36,6 +37,21 @@ def sums(count, seed=0):
         completion = f"It is {sum(terms)}." + " Say the word again." * draw.randrange(4)
         rows.append({"prompt": f"What is {' plus '.join(map(str, terms))}?", "completion": completion})
     return rows
+
+
+def pairs(count, seed=0):
+    rows = sums(count, seed)
+    return [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "Answer: no"} for row in rows]
+
+
+def to_forget(count, seed=0):
+    """Every third row is to be forgotten."""
+    return [row | {"forget": number % 3 == 0} for number, row in enumerate(sums(count, seed))]
+
+
+def labelled(count, seed=0):
+    labels = ["spam", "ham", "spam", "eggs", "spam"]
+    return [{"text": row["prompt"], "label": labels[number % 5]} for number, row in enumerate(sums(count, seed))]
 
 
 def write_rows(path, rows):
@@ -129,10 +145,16 @@ class Job:
             self.folder / "live.pt"
         )
 
+    @property
+    def base(self):
+        return open_base(self.manifest, inputs.pin(self.manifest))
+
+    def splits(self):
+        return load_splits(TASKS[self.manifest.spec.task].encoder(self.base))
+
     def encoded(self, split="train"):
         """The tokenised rows, and the tokenizer."""
-        manifest = self.manifest
-        pinned = inputs.pin(manifest)
-        base = Base(manifest, pinned)
-        rows = getattr(load_splits(manifest, pinned, TASKS[manifest.spec.task].encoder(manifest.spec, base)), split)
-        return [rows.read(index) for index in range(len(rows))], base.tokenizer
+        encoder = TASKS[self.manifest.spec.task].encoder(self.base)
+        rows = getattr(load_splits(encoder), split)
+        read = rows.in_order() if isinstance(rows, Stream) else map(rows.read, range(len(rows)))
+        return list(read), encoder.base.tokenizer

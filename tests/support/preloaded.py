@@ -9,7 +9,7 @@ from kubetune_trainer.bnb import bitsandbytes
 
 for name in ("kubetune.main", "kubetune_trainer.launch", "kubetune_trainer.preview", "kubetune_trainer.session"):
     import_module(name)
-for name in ("gpt2", "llama", "qwen2"):
+for name in ("bert", "gpt2", "idefics3", "llama", "llava", "qwen2", "vit"):
     import_module(f"transformers.models.{name}.modeling_{name}")
 get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
 bitsandbytes()

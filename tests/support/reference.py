@@ -1,5 +1,6 @@
 """The plain way to compute what kubetune computes: stock transformers and peft, one padded row at a time."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -32,3 +33,26 @@ def stock_logits(model, input_ids):
 
 def assert_gives(model, logits, probe=PROBE):
     torch.testing.assert_close(stock_logits(model, probe), logits, atol=1e-5, rtol=1e-5)
+
+
+def stock_token_losses(model, row):
+    """Of a row's trained tokens."""
+    logits = model(input_ids=torch.tensor(row.input_ids)[None]).logits[0, :-1]
+    losses = torch.nn.functional.cross_entropy(logits, torch.tensor(row.labels[1:]), reduction="none")
+    return losses[row.labels[1:] != -100]
+
+
+def assert_stepped_by_the_gradient(before, after, least=1e-3):
+    """`after` is `before`, whose gradients are there, one `GRADIENT_STEP` later."""
+    stepped = dict(after.named_parameters())
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in before.named_parameters()}
+    assert max(gradient.abs().max() for gradient in gradients.values()) > least
+    changes = {name: weight - stepped[name] for name, weight in before.named_parameters()}
+    torch.testing.assert_close(changes, gradients, atol=1e-5, rtol=0)
+
+
+def assert_same_figures(run, expected):
+    for name in ("step", "tokens", "supervisedTokens", "learningRate"):
+        assert run.column(name) == expected.column(name)
+    for name in ("loss", "gradNorm"):
+        assert run.column(name) == pytest.approx(expected.column(name), abs=1e-5)

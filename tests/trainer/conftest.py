@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.support.encoders import save_image_encoder, save_text_encoder, save_vision_language_model
 from tests.support.jobs import Job, sums
 from tests.support.models import save_tiny_model
 
@@ -35,3 +36,18 @@ def this(request, job):
 def unbroken(request, tmp_path_factory, tiny):
     """The same job, run once with no interruption."""
     return Job(tmp_path_factory.mktemp("unbroken"), tiny(), sums(12), **request.module.SPEC).run()
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return save_text_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    return save_image_encoder(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    return save_vision_language_model(tmp_path_factory.mktemp("vlm"))

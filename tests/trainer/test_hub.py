@@ -67,3 +67,17 @@ def test_an_unknown_id_is_the_users_mistake(job, run):
 def test_a_hub_that_is_down_is_worth_another_try(job, hub, run):
     hub.down = True
     assert "the Hub cannot be reached" in run(job(base="team/tiny"), 1)
+
+
+def test_a_streamed_dataset_resumes(job, hub, run, tmp_path):
+    (tmp_path / "rows").mkdir()
+    push_rows(hub, tmp_path / "rows", sums(10))
+    settings = {"training": {"maxSteps": 4}, "checkpoint": {"every": 2}}
+    data = {"streaming": True, "shuffleBuffer": 3}
+    local = job(data=data, **settings).run(output="local")
+    this = job(data=data | {"train": [{"dataset": "team/sums", "split": "test"}]}, **settings)
+    run(this, 0)
+    for folder in ("run/model", "run/checkpoints/step-00000004"):
+        shutil.rmtree(tmp_path / folder)
+    assert "Resuming from step 2" in run(this, 0)
+    assert this.run_at().column("loss") == local.column("loss")

@@ -19,12 +19,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import kubetune
 from kubetune_api.errors import InputError
 from kubetune_trainer import inputs
-from kubetune_trainer.data.batching import micro_batches
 from kubetune_trainer.data.rows import Row
-from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.model.positions.config import find_separators
 from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi, alibi_slopes, segment_indices
+from kubetune_trainer.model.variants import open_base
 from tests.support.commands import Command
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import GRADIENT_STEP, Job, digest, sums
@@ -51,7 +50,7 @@ def scaled(kind, **model):
 def base(job):
     def make(model, base=None, **spec):
         manifest = job(base=base, model=model, **spec).manifest
-        return Base(manifest, inputs.pin(manifest))
+        return open_base(manifest, inputs.pin(manifest))
 
     return make
 
@@ -292,9 +291,7 @@ def test_scaling_keeps_the_base_frequency_of_the_model(base, tiny):
 def test_under_dynamic_scaling_a_row_depends_on_no_other(base, tiny):
     this, lengths = base(scaled("dynamic")), [200, 100, 64, 30]
     rows, decoder = [(TEXT * 9)[:length] for length in lengths], Decoder(this.load(), torch.float32)
-    batches = micro_batches(range(4), lengths, 1000, decoder.padded, decoder.longest_shared)
-    assert batches == [[0], [1], [2, 3]]
-    for batch in batches:
+    for batch in ([0, 1, 2], [2, 3]):
         logits = decoder.head.logits(decoder.hidden_states([row(rows[index]) for index in batch]))
         assert_close(logits, torch.cat([stock_logits(this.load(), rows[index]) for index in batch]))
     unscaled = stock_model(tiny())

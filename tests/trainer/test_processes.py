@@ -9,20 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.commands import eventually
-from tests.support.faults import Hold, MidStep, NanLoss, kill_this_process, terminate_the_command
+from tests.support.faults import Hold, MidStep, NanLoss, SmallDevice, kill_this_process, terminate_the_command
 from tests.support.jobs import sums, write_rows
 from tests.support.models import save_tiny_model
 from tests.support.nodes import start_nodes
-from tests.support.reference import stock_loss, stock_model
+from tests.support.reference import assert_same_figures, stock_loss, stock_model
 
 DROPOUT = {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1}
-
-
-def assert_same_figures(run, expected):
-    for name in ("step", "tokens", "supervisedTokens", "learningRate"):
-        assert run.column(name) == expected.column(name)
-    for name in ("loss", "gradNorm"):
-        assert run.column(name) == pytest.approx(expected.column(name), abs=1e-5)
 
 
 @pytest.mark.parametrize("adapter", [{"type": "none"}, {"dropout": 0.1}], ids=["full", "lora"])
@@ -146,3 +139,12 @@ def test_a_lost_node_ends_the_other(job):
 def test_bad_data_is_reported_by_every_node(job):
     for node in start_nodes(job([{"prompt": "a", "completion": None}])):
         assert "train.jsonl, line 1" in node.expect(2).err
+
+
+def test_out_of_device_memory_the_micro_batch_is_halved_and_the_step_is_the_same(job):
+    this = job(adapter={"dropout": 0.1}, data={"validationFraction": 0.3})
+    assert "going on with micro-batches of" in this.start("--processes", 2, fault=SmallDevice(70)).expect(0).err
+    roomy = this.run(output="roomy")
+    assert_same_figures(this.run_at(), roomy)
+    assert this.run_at().result["evalLoss"] == pytest.approx(roomy.result["evalLoss"], abs=1e-5)
+    assert "does not fit in the device's memory" in this.start(output="tiny", fault=SmallDevice(5)).expect(1).err

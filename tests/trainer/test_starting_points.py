@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kubetune
 from kubetune_trainer import inputs
-from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.variants import open_base
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import sums
 from tests.support.reference import PROBE, assert_gives, stock_loss, stock_model
@@ -176,7 +176,8 @@ def test_the_presets(job, tiny, preset, parameters):
     manifest = job(base=preset, model=model).manifest
     with torch.device("meta"):
         assert (
-            AutoModelForCausalLM.from_config(Base(manifest, inputs.pin(manifest)).config).num_parameters() == parameters
+            AutoModelForCausalLM.from_config(open_base(manifest, inputs.pin(manifest)).config).num_parameters()
+            == parameters
         )
 
 

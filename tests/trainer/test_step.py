@@ -137,7 +137,7 @@ def test_the_head_sees_only_supervised_positions_a_chunk_at_a_time(job, tiny, mo
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 7 * decoder.head.layer.out_features)
     decoder.head.layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output.shape[:-1].numel()))
     supervised = sum(int((row.labels != -100).sum()) for row in rows)
-    (NextTokenLoss(this.manifest.spec).loss(decoder, rows) / supervised).backward()
+    NextTokenLoss(this.base).loss(decoder, rows, torch.full([len(rows)], 1 / supervised))[0].backward()
     assert (sum(seen), max(seen)) == (supervised, 7)
 
     reference = stock_model(tiny())

@@ -1,36 +1,18 @@
 """Finds the model and the data that a manifest names, and pins them for the life of the run."""
 
-import glob
 import hashlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs
-from kubetune_api.spec.data import Source
+from kubetune_api.spec.data import SPLITS, Source
 from kubetune_api.spec.model import PRESETS
-from kubetune_trainer.storage.staging import ATTEMPTS
+from kubetune_trainer.data.locations import S3, Local, matches, samples
 
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja"}
-_SAMPLE_BYTES = 2**20
-
-
-def sources(manifest: Manifest, split: str) -> Iterator[tuple[str, Source]]:
-    """The sources of a split, each with the name of its field."""
-    for index, source in enumerate(getattr(manifest.spec.data, split)):
-        yield f"data.{split}[{index}]", source
-
-
-def source_files(manifest: Manifest, path: str) -> dict[str, Path]:
-    """What a path or a glob matches, in name order, by the name under which it is reported."""
-    if manifest.locate(path).exists():
-        return {path: manifest.locate(path)}
-    matches = glob.glob(os.path.expanduser(path), root_dir=manifest.base_dir, recursive=True)  # noqa: PTH111, PTH207
-    files = {name: manifest.locate(name) for name in sorted(matches)}
-    # A wide glob must not take a run's own metrics.jsonl for data.
-    return {name: file for name, file in files.items() if not any((top / ATTEMPTS).is_dir() for top in file.parents)}
+_MOST_NAMED = 5
 
 
 def on_disk(manifest: Manifest, name: str) -> Path | None:
@@ -39,12 +21,15 @@ def on_disk(manifest: Manifest, name: str) -> Path | None:
 
 
 def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
-    """Resolve each Hub revision, keeping the commits of an earlier start, and hash each local input."""
+    """Resolve each Hub revision, keeping the commits of an earlier start, and fingerprint every other input."""
     from kubetune_trainer.hub import resolve_commit  # not needed to find that a run is already done
 
     require_local(manifest)
     earlier = earlier or Inputs()
     model, adapter = manifest.spec.model, manifest.spec.adapter.from_
+    for field, path in _data_paths(manifest).items():
+        if path.startswith(S3) and not matches(manifest, path):
+            raise InputError(f"{field}: there is no object {path}")
 
     def commit_of(field: str, name: str, revision: str, known: str | None) -> str | None:
         return None if on_disk(manifest, name) or name in PRESETS else known or resolve_commit(field, name, revision)
@@ -61,6 +46,8 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
         model_commit=model_commit,
         tokenizer_commit=tokenizer_commit,
         adapter_commit=adapter and commit_of("adapter.from", adapter, "main", earlier.adapter_commit),
+        vision_encoder_commit=model.vision_encoder
+        and commit_of("model.visionEncoder", model.vision_encoder, "main", earlier.vision_encoder_commit),
         dataset_commits=dataset_commits,
         fingerprints=fingerprints(manifest),
     )
@@ -75,9 +62,9 @@ def require_local(manifest: Manifest) -> None:
     model = manifest.spec.model
     if model.revision != "main" and (on_disk(manifest, model.name) or model.name in PRESETS):
         raise InputError(f"model.revision applies only to a Hub id, which {model.name} is not")
-    for field, source in _all_sources(manifest):
-        if source.path and not source_files(manifest, source.path):
-            raise InputError(f"{field}.path: there is no file {manifest.locate(source.path)}")
+    for field, path in _data_paths(manifest).items():
+        if not path.startswith(S3) and not matches(manifest, path):
+            raise InputError(f"{field}: there is no file {manifest.locate(path)}")
 
 
 def require_same_model(manifest: Manifest, earlier: Inputs) -> None:
@@ -91,12 +78,18 @@ def dataset_key(source: Source) -> str:
 
 
 def local_paths(manifest: Manifest) -> list[Path]:
-    return [*_model_paths(manifest).values(), *_data_files(manifest).values()]
+    files = [
+        file for path in _data_paths(manifest).values() if not path.startswith(S3) for file in matches(manifest, path)
+    ]
+    return [*_model_paths(manifest).values(), *(file.path for file in files if isinstance(file, Local))]
 
 
 def fingerprints(manifest: Manifest) -> dict[str, str]:
-    """A hash of each local input that exists."""
-    return _model_fingerprints(manifest) | {name: _hash_data(path) for name, path in _data_files(manifest).items()}
+    """A hash of each input that exists and is not on the Hub. A file that is only streamed is not read through."""
+    streamed = ("data.train[",) if manifest.spec.data.streaming else ()
+    files = [(file, field) for field, path in _data_paths(manifest).items() for file in matches(manifest, path)]
+    sampled = {file: field.startswith(streamed) for file, field in files}  # The training sources come first.
+    return _model_fingerprints(manifest) | {file.name: file.fingerprint(sampled[file]) for file in sampled}
 
 
 def _model_fingerprints(manifest: Manifest) -> dict[str, str]:
@@ -105,53 +98,48 @@ def _model_fingerprints(manifest: Manifest) -> dict[str, str]:
 
 def refuse_changes(before: dict[str, str], now: dict[str, str]) -> None:
     if changed := sorted(name for name in before | now if before.get(name) != now.get(name)):
+        more = f" and {len(changed) - _MOST_NAMED:,} more" * (len(changed) > _MOST_NAMED)
         raise InputError(
-            f"{', '.join(changed)} changed, or went missing, since this run began. "
+            f"{', '.join(changed[:_MOST_NAMED])}{more} changed, or went missing, since this run began. "
             "Put it back, give the new version another name, or start again with --overwrite"
         )
 
 
 def _all_sources(manifest: Manifest) -> Iterator[tuple[str, Source]]:
-    yield from sources(manifest, "train")
-    yield from sources(manifest, "validation")
+    for split in SPLITS:
+        for index, source in enumerate(getattr(manifest.spec.data, split)):
+            yield f"data.{split}[{index}]", source
+
+
+def _data_paths(manifest: Manifest) -> dict[str, str]:
+    """By the name of the field."""
+    keys = ("path", "source", "target")
+    paths = {f"{field}.{key}": getattr(source, key) for field, source in _all_sources(manifest) for key in keys}
+    paths["data.instructionFile"] = manifest.spec.data.instruction_file
+    return {field: path for field, path in paths.items() if path}
 
 
 def _model_names(manifest: Manifest) -> dict[str, str]:
     model = manifest.spec.model
-    names = {"model.name": model.name, "model.tokenizer": model.tokenizer, "model.weights": model.weights}
-    return {field: name for field, name in (names | {"adapter.from": manifest.spec.adapter.from_}).items() if name}
+    names = {
+        "model.name": model.name,
+        "model.tokenizer": model.tokenizer,
+        "model.visionEncoder": model.vision_encoder,
+        "model.weights": model.weights,
+        "adapter.from": manifest.spec.adapter.from_,
+    }
+    return {field: name for field, name in names.items() if name}
 
 
 def _model_paths(manifest: Manifest) -> dict[str, Path]:
     return {name: path for name in _model_names(manifest).values() if (path := on_disk(manifest, name))}
 
 
-def _data_files(manifest: Manifest) -> dict[str, Path]:
-    paths = (source.path for _, source in _all_sources(manifest) if source.path)
-    return {name: file for path in paths for name, file in source_files(manifest, path).items()}
-
-
-def _hash_data(path: Path) -> str:
-    digest = hashlib.sha256()
-    # datasets leaves cache files in a folder that it has loaded.
-    for file in sorted(path.glob("data-*.arrow")) if path.is_dir() else [path]:
-        try:
-            with file.open("rb") as content:
-                hashlib.file_digest(content, lambda: digest)
-        except PermissionError as error:
-            raise InputError(f"{file}: {error.strerror}") from None
-    return digest.hexdigest()
-
-
 def _hash_model(path: Path) -> str:
-    """Weights are too large to read twice at every start, so a megabyte from each of eight places stands for them."""
     digest = hashlib.sha256()
     files = [file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES] if path.is_dir() else [path]
     for file in sorted(filter(Path.is_file, files)):
         size = file.stat().st_size
-        digest.update(f"{file.name} {size}".encode())
         with file.open("rb") as content:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // 8)):
-                content.seek(offset)
-                digest.update(content.read(_SAMPLE_BYTES))
+            digest.update(f"{file.name} {size}".encode() + samples(content, size))
     return digest.hexdigest()

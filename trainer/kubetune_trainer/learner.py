@@ -2,47 +2,54 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kubetune_api.errors import DivergedError
 from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.adapters import Adapter
-from kubetune_trainer.data.batching import micro_batches, share
 from kubetune_trainer.data.rows import Row, Rows
+from kubetune_trainer.dealer import Dealer
 from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.model.network import Network
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.world import World
-from kubetune_trainer.seeding import derive_seed
-from kubetune_trainer.tasks import Objective
+from kubetune_trainer.tasks.likelihood import log_probabilities
+from kubetune_trainer.tasks.objective import Objective
 
 
 @dataclass(frozen=True)
 class Learner:
     training: TrainingSpec
     world: World
-    decoder: Decoder
+    network: Network
     adapter: Adapter
-    objective: Objective
+    objective: Objective[Any]
     strategy: DataParallel
     optimizer: Optimizer
-    micro_batch_tokens: int
+    dealer: Dealer
 
     def take_step(self, step: int, rows: Rows) -> StepRecord:
         """One update from `rows`, which are those of all processes together."""
         start = time.perf_counter()
-        self.decoder.set_training(True)
-        self.strategy.begin()
-        weight = self.objective.weight(rows)
-        for batch in self._my_micro_batches(rows, step):
-            self.strategy.backward(self.objective.loss(self.decoder, batch) / weight)
+        self.network.set_training(self.objective.reference is None)
+        weights = torch.from_numpy(self.objective.weights(rows)).to(self.world.device)
+
+        def learn_from(batch: Sequence[Row], indices: list[int]) -> Tensor:
+            loss, scores = self.objective.loss(self.network, batch, weights[indices])
+            self.strategy.backward(loss)
+            return scores[:, None]
+
+        scores = self.dealer.deal(rows, step, learn_from, begin=self.strategy.begin)[:, 0]
         if self.world.is_leader and (penalty := self.adapter.penalty()) is not None:
-            self.strategy.backward(penalty.requires_grad_())  # A constant, if model.freeze has made it one.
+            self.strategy.backward(penalty)
         loss, norm = self.strategy.finish(self.training.max_grad_norm)
         _require_finite(step, {"loss": loss, "gradient norm": norm})
         rate = self.optimizer.update(step)
@@ -54,37 +61,59 @@ class Learner:
             grad_norm=norm,
             tokens=int(rows.lengths.sum()),
             supervised_tokens=int(rows.supervised.sum()),
+            **self.objective.figures(rows, scores),
             seconds=time.perf_counter() - start,
         )
 
     @torch.no_grad()
     def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord | None:
         """The loss over every row, once each. It gives up, within a step's worth of rows, when told to stop."""
-        self.decoder.set_training(False)
-        total = torch.zeros(1, dtype=torch.float64, device=self.world.device)
-        size = max(self.training.batch_size, self.world.size)
-        for start in range(0, len(rows), size):
+        self.network.set_training(False)
+        weights = torch.from_numpy(self.objective.weights(rows)).to(self.world.device)
+        results = np.empty((len(rows), 2))
+        for part in self.parts_of(rows):
             if should_stop():
                 return None
-            for batch in self._my_micro_batches(rows.select(np.arange(start, min(start + size, len(rows)))), step):
-                total += self.objective.loss(self.decoder, batch)
-        loss = self.world.sum_(total).item() / self.objective.weight(rows)
-        _require_finite(step, {"validation loss": loss})
+
+            def measure(batch: Sequence[Row], indices: list[int], weights: Tensor = weights[part]) -> Tensor:
+                loss, scores = self.objective.loss(self.network, batch, weights[indices])
+                return torch.stack([(loss / len(batch)).expand(len(batch)), scores.double()], dim=1)
+
+            results[part] = self.dealer.deal(rows.select(part), step, measure, width=2)
+        loss = float(results[:, 0].sum())
+        _require_finite(step, {"evaluation loss": loss})
         return EvaluationRecord(
             step=step,
             split="validation",
             loss=loss,
-            perplexity=math.exp(min(loss, 700)),  # the most that a float holds
             rows=len(rows),
             supervised_tokens=int(rows.supervised.sum()),
+            **self.objective.report(rows, results[:, 1], loss),
         )
 
-    def _my_micro_batches(self, rows: Rows, step: int) -> Iterator[list[Row]]:
-        lengths = rows.lengths.tolist()
-        mine = share(lengths, self.world.rank, self.world.size)
-        decoder = self.decoder
-        for batch in micro_batches(mine, lengths, self.micro_batch_tokens, decoder.padded, decoder.longest_shared):
-            yield [rows.read(index, derive_seed(self.training.seed, "dropout", step, index)) for index in batch]
+    def parts_of(self, rows: Rows) -> list[Any]:
+        """The indices of a split, a step's worth at a time."""
+        size = max(self.training.batch_size, self.world.size)
+        return np.split(np.arange(len(rows)), range(size, len(rows), size))
+
+    def prepare(self, batches: Iterable[Rows]) -> Iterator[None]:
+        """Before the first step: take the objective's reference, if it has one. It pauses after each piece of work."""
+        if (reference := self.objective.reference) is None:
+            return
+        decoder = self.network
+        assert isinstance(decoder, Decoder)
+        decoder.set_training(False)
+
+        @torch.no_grad()
+        def measure(batch: Sequence[Row], _: list[int]) -> Tensor:
+            return log_probabilities(decoder, [side for row in batch for side in row.sides]).view(len(batch), -1)
+
+        for rows in batches:
+            if new := [row for row in map(rows.read, range(len(rows))) if reference.lacks(row)]:
+                values = self.dealer.deal(Rows.of(new), 0, measure, width=len(new[0].sides))
+                for row, own in zip(new, values.tolist(), strict=True):
+                    reference.note(row, own)
+                yield
 
 
 def _require_finite(step: int, figures: dict[str, float]) -> None:

@@ -1,78 +1,120 @@
 """The step loop. A fresh run and a resumed one take the same path through it."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 from kubetune_api.records import Saved
 from kubetune_api.spec import Spec
-from kubetune_trainer.data.splits import Splits
-from kubetune_trainer.data.steps import StepPlan
+from kubetune_trainer.data.feed import Feed
+from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.learner import Learner
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.relora import Foundation
-from kubetune_trainer.storage.seal import visible
-from kubetune_trainer.storage.state import State
+from kubetune_trainer.storage.seal import snapshot_under, visible
+from kubetune_trainer.storage.state import State, load_weights
 from kubetune_trainer.storage.store import Store
 from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
 from kubetune_trainer.telemetry.monitor import Monitor
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Loop:
     spec: Spec
     world: World
-    splits: Splits
-    plan: StepPlan
+    feed: Feed
     learner: Learner
+    evaluation: Evaluation
     state: State
     store: Store
     foundation: Foundation
     monitor: Monitor
+    _unsaved: bool = False
+    _saved_at: float = 0
 
-    def run(self, step: int, signalled: Callable[[], bool]) -> bool:
-        """Train from `step` to the last, or until any process is signalled. Returns whether the run is complete."""
-        self._restore(step)
-        saved_step, saved_at = step, time.monotonic()
+    def run(self, checkpoint: int | None, signalled: Callable[[], bool]) -> int | None:
+        """Train on from a checkpoint, or from the start. Returns the step to export, or None if it was signalled."""
+        history, step = self.state.history, self._restore(checkpoint)
+
+        def should_stop() -> bool:
+            return self.world.any(signalled())[0]
+
+        if step == 0 and not self._prepare(signalled):
+            return None
         while True:
-            self._evaluate_if_due(step, should_stop=lambda: self.world.any(signalled())[0])
-
-            every, minutes = self.spec.checkpoint.every, self.spec.checkpoint.every_minutes
-            stopping, overdue = self.world.any(signalled(), time.monotonic() - saved_at >= 60 * minutes)
-            last = step == self.plan.total
-            if step > saved_step and (stopping or last or overdue or (every and step % every == 0)):
-                self._save(step)
-                saved_step, saved_at = step, time.monotonic()
-            if stopping or last:
-                return not stopping
+            self._evaluate_if_due(step, should_stop)
+            last = step == self.feed.total or history.out_of_patience
+            every = self.spec.checkpoint.every
+            if self._save_if_due(
+                step, signalled, last or history.best_step == step or bool(every and step % every == 0)
+            ):
+                return None
+            if last:
+                return self._conclude(history.best_step or step, should_stop)
 
             step += 1
-            self._announce(self.learner.take_step(step, self.splits.train.select(self.plan.rows(step))))
-            if self.foundation.merge_is_due(step, self.plan.total):
+            self._announce(self.learner.take_step(step, self.feed.rows(step)))
+            self._unsaved = True
+            if self.foundation.merge_is_due(step, self.feed.total):
                 self._announce(Merged(self.foundation.merge(step, self.state.adapter, self.state.optimizer)))
 
-    def _restore(self, step: int) -> None:
-        if step:
-            self.state.load(visible(self.store.directory.checkpoint(step)))
-        checkpoint = self._checkpoint(step) if step else None
-        self._announce(Started(checkpoint, self.foundation.saved, self.state.adapter.merges))
+    def _restore(self, checkpoint: int | None) -> int:
+        if checkpoint is not None:
+            self.state.load(visible(self.store.directory.checkpoint(checkpoint)))
+        saved = None if checkpoint is None else self._checkpoint(checkpoint)
+        self._announce(Started(saved, self.foundation.saved, self.state.adapter.merges))
+        self._saved_at = time.monotonic()
+        return checkpoint or 0
+
+    def _prepare(self, signalled: Callable[[], bool]) -> bool:
+        """What the objective needs of the untrained model. That can take hours, so it is saved as step 0."""
+        held_out = (rows.select(part) for rows in self.evaluation.rows.values() for part in self.learner.parts_of(rows))
+        for _ in self.learner.prepare(chain(self.feed.rehearse(), held_out)):
+            self._unsaved = True
+            if self._save_if_due(0, signalled):
+                return False
+        return True
 
     def _evaluate_if_due(self, step: int, should_stop: Callable[[], bool]) -> None:
         """An evaluation that a stop cuts short is not in the checkpoint, and so is done after the resume."""
-        settings, rows = self.spec.evaluation, self.splits.validation
-        period = settings.every or self.plan.per_epoch
-        due = (step % period == 0 or step == self.plan.total) if step else settings.before_training
-        if not rows or not due or self.state.history.evaluated:
+        settings, history = self.spec.evaluation, self.state.history
+        period = settings.every or self.feed.per_epoch
+        due = (step % period == 0 or step == self.feed.total) if step else settings.before_training
+        if "validation" not in self.evaluation.rows or not due or history.evaluated:
             return
-        if record := self.learner.evaluate(step, rows, should_stop):
-            self._announce(record)
+        if record := self.evaluation.run(self.learner, step, "validation", should_stop):
+            self._announce(history.judged(record))
 
-    def _save(self, step: int) -> None:
+    def _save_if_due(self, step: int, signalled: Callable[[], bool], due: bool = False) -> bool:
+        """Returns whether any process has been signalled."""
         start = time.monotonic()
-        size = self.world.from_leader(
-            lambda: self.store.save_checkpoint(step, self.foundation.snapshot, self.state.save)
+        stopping, overdue = self.world.any(
+            signalled(), start - self._saved_at >= 60 * self.spec.checkpoint.every_minutes
         )
-        self._announce(Checkpointed(self._checkpoint(step), time.monotonic() - start, size))
+        if self._unsaved and (due or stopping or overdue):
+            standing = (self.foundation.snapshot, self.state.history.kept_step)
+            size = self.world.from_leader(lambda: self.store.save_checkpoint(step, *standing, self.state.save))
+            self._unsaved, self._saved_at = False, time.monotonic()
+            self._announce(Checkpointed(self._checkpoint(step), self._saved_at - start, size))
+        return stopping
+
+    def _conclude(self, step: int, should_stop: Callable[[], bool]) -> int | None:
+        """Test the model that is to be exported. No checkpoint holds the result: a resume finds it again."""
+        if step != self.state.history.step:
+            log.info("The best evaluation was that of step %d, so that is the model", step)
+        if "test" not in self.evaluation.rows:
+            return step
+        if step != self.state.history.step:
+            folder = visible(self.store.directory.checkpoint(step))
+            self.foundation.move_to(snapshot_under(self.store.directory, step), self.state.adapter)
+            load_weights(self.state.adapter, folder)
+        if record := self.evaluation.run(self.learner, step, "test", should_stop):
+            self._announce(record)
+        return step if record else None
 
     def _checkpoint(self, step: int) -> Saved:
         return Saved(step=step, path=str(self.store.directory.checkpoint(step)))

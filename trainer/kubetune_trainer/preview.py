@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -10,43 +10,66 @@ from rich.console import Console
 from rich.text import Text
 
 from kubetune_api.manifest import Manifest
+from kubetune_api.spec.data import SPLITS
 from kubetune_trainer import inputs
-from kubetune_trainer.data.rows import UNTRAINED, Row, Rows
+from kubetune_trainer.data.feed import instructed
+from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED, Row, Rows
 from kubetune_trainer.data.splits import load_splits
 from kubetune_trainer.data.steps import StepPlan
-from kubetune_trainer.model.base import Base
+from kubetune_trainer.data.stream import Stream
+from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.tasks import TASKS
 
 # A row must not be able to steer the terminal.
 _VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+_FORGET = {FORGET: True, RETAIN: False}
 
 
 class Preview:
     def __init__(self, manifest: Manifest) -> None:
-        self._spec = spec = manifest.spec
-        pinned = inputs.pin(manifest)
-        self._base = Base(manifest, pinned)
-        self._splits = load_splits(manifest, pinned, TASKS[spec.task].encoder(spec, self._base))
+        self._spec, task = manifest.spec, TASKS[manifest.spec.task]
+        self._encoder = task.encoder(open_base(manifest, inputs.pin(manifest)))
+        self._splits = load_splits(self._encoder)
+        self._labels = None if self._spec.data.streaming else task.labels(self._encoder, self._splits)
 
     def json_lines(self, limit: int | None) -> Iterator[str]:
         for row in self._rows(limit):
-            yield json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()})
+            extras: dict[str, object] = {
+                "rejected": row.rejected and _tokens(row.rejected),
+                "images": len(row.images) or None,
+            }
+            extras |= {"label": row.group} if self._spec.task == "classify" else {"forget": _FORGET.get(row.group)}
+            yield json.dumps(_tokens(row) | {name: value for name, value in extras.items() if value is not None})
 
     def show(self, limit: int) -> None:
-        console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
-        console.print(f"Template: {self._base.template.name}. Trained tokens stand between ⟦ and ⟧.")
+        console, base = Console(soft_wrap=True, highlight=False, markup=False, emoji=False), self._encoder.base
+        console.print(f"Template: {base.template.name}. Trained tokens stand between ⟦ and ⟧.")
         for number, row in enumerate(self._rows(limit), 1):
-            trained = np.count_nonzero(row.labels != UNTRAINED)
-            console.print(f"\nRow {number}: {len(row.input_ids)} tokens, {trained} trained", style="bold")
-            console.print(_marked(row, self._base.tokenizer))
-        console.print("\n" + _statistics("train", self._splits.train))
-        if self._splits.validation:
-            console.print(_statistics("validation", self._splits.validation))
-        plan = StepPlan(len(self._splits.train), self._spec.training, self._spec.data.shuffle)
-        console.print(f"steps: {plan.total:,} in all, {plan.per_epoch:,} to an epoch")
+            facts = [f"{row.length} tokens", f"{row.supervised} trained", row.group.translate(_VISIBLE_CONTROLS)]
+            console.print(f"\nRow {number}: {', '.join(filter(None, facts))}", style="bold")
+            console.print(_marked(row, base.tokenizer))
+            if row.rejected:
+                console.print("Rejected:", style="bold")
+                console.print(_marked(row.rejected, base.tokenizer))
+        console.print()
+        for split in SPLITS:
+            if isinstance(rows := getattr(self._splits, split), Rows):
+                console.print(_statistics(split, rows))
+        if self._labels:
+            counts = self._labels.values()
+            console.print(f"labels: {len(counts):,}, with {min(counts):,} to {max(counts):,} training rows each")
+        if isinstance(self._splits.train, Rows):
+            plan = StepPlan(len(self._splits.train), self._spec.training, self._spec.data.shuffle)
+            console.print(f"steps: {plan.total:,} in all, {plan.per_epoch:,} to an epoch")
 
     def _rows(self, limit: int | None) -> Iterator[Row]:
-        return map(self._splits.train.read, range(len(self._splits.train))[:limit])
+        if isinstance(train := self._splits.train, Stream):
+            return islice(train.in_order(), limit)
+        return (instructed(train, index, 0, self._encoder) for index in range(len(train))[:limit])
+
+
+def _tokens(row: Row) -> dict[str, Any]:
+    return {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
 
 
 def _marked(row: Row, tokenizer: Any) -> Text:

@@ -12,7 +12,6 @@ import torch
 from kubetune_api.records import Saved
 from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.model.serving import write_model
 from kubetune_trainer.model.tensors import require_finite
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.world import World
@@ -29,7 +28,7 @@ class Foundation:
         something_is_frozen = self._spec.adapter_type != "none" or self._spec.model.train or self._spec.model.freeze
         if snapshot is None and base.is_derived and something_is_frozen:
             # Its frozen weights exist nowhere else, and the adapter needs a base that it can name.
-            world.from_leader(lambda: store.save_snapshot(0, lambda folder: write_model(folder, base.load(), base)))
+            world.from_leader(lambda: store.save_snapshot(0, lambda folder: base.save(folder, base.load())))
             self.snapshot = 0
 
     @property
@@ -52,14 +51,18 @@ class Foundation:
                 adapter.round_as_trained(master, self._world.device, adapted_only=True)
             adapter.merge_into(master, torch.float32)
             require_finite(dict(master.named_parameters()), step)
-            write_model(folder, master, self._base)
+            self._base.save(folder, master)
 
         self._world.from_leader(lambda: self._store.save_snapshot(step, write))
-        self.snapshot = step
-        adapter.restart_on(self.load())
+        self.move_to(step, adapter)
         stale = {"adapter": adapter.layer_tensors(), "all": optimizer.parameters, "none": {}}
         optimizer.forget(stale[self._spec.relora.reset_optimizer].values())
         return Saved(step=step, path=str(self._folder(step)))
+
+    def move_to(self, snapshot: int | None, adapter: Adapter) -> None:
+        if snapshot != self.snapshot:
+            self.snapshot = snapshot
+            adapter.restart_on(self.load(), snapshot)
 
     def _folder(self, step: int) -> Path:
         return self._store.directory.snapshot(step)

@@ -1,6 +1,7 @@
 """One process's part in an attempt: build the parts, run the loop, export."""
 
 import gc
+import json
 import logging
 import signal
 from collections.abc import Callable, Iterator
@@ -15,19 +16,22 @@ from kubetune_api.runid import run_id
 from kubetune_trainer import inputs
 from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.assignment import Assignment
-from kubetune_trainer.data.splits import load_splits
-from kubetune_trainer.data.steps import StepPlan
+from kubetune_trainer.data.encoder import Encoder
+from kubetune_trainer.data.feed import feed_of
+from kubetune_trainer.data.splits import Splits, load_splits
+from kubetune_trainer.dealer import Dealer
+from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.export import export_run
 from kubetune_trainer.learner import Learner
 from kubetune_trainer.loop import Loop
 from kubetune_trainer.model import hardware
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.relora import Foundation
-from kubetune_trainer.storage.rundir import METRICS, RECORD
+from kubetune_trainer.storage.rundir import IMAGES, METRICS, RECORD
 from kubetune_trainer.storage.state import State
 from kubetune_trainer.storage.store import Store
 from kubetune_trainer.tasks import TASKS
@@ -44,30 +48,44 @@ log = logging.getLogger(__name__)
 
 def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict[str, str] | None:
     """Returns the exported folders, of which only the leader has any, or None if the run was interrupted."""
-    directory = assignment.directory
+    directory, spec = assignment.directory, assignment.manifest.spec
     world = World.join(assignment.topology, local_rank)
     registry = CollectorRegistry()
     if world.is_leader and assignment.metrics_address:
         serve(*assignment.metrics_address, registry, lambda: monitor.report)
 
     record = world.from_leader(lambda: _describe_run(assignment, world.device))
-    base = world.leader_first(lambda: Base(assignment.manifest, record))
-    loop, step = _build_loop(assignment, record, base, world, monitor)
+    encoder, splits = world.leader_first(lambda: _read_data(assignment, record))
+    if labels := world.from_leader(lambda: TASKS[spec.task].labels(encoder, splits)):
+        record = record.model_copy(update={"labels": labels})
+    base = open_base(assignment.manifest, record) if labels else encoder.base
+    world.from_leader(lambda: _pin_images(assignment, splits.image_files))
+
+    store = Store(directory, assignment.staging, record.run_id, spec.checkpoint.keep)
+    checkpoint, snapshot = world.from_leader(store.choose)
+    feed, evaluation = feed_of(splits.train, encoder, world), Evaluation(base, splits)
+    if checkpoint is None:
+        feed.check()
+    foundation = Foundation(base, store, world, snapshot)
+    log.info(f"{feed.description} on {world.size} x {world.device.type}, {record.dtype}")
+    learner = _build_learner(base, foundation, world, getattr(torch, record.dtype), feed.total)
+    history = History(feed.total, spec.evaluation.early_stopping)
+    state = State(learner.adapter, learner.optimizer, history, [feed, *filter(None, [learner.objective.reference])])
+    loop = Loop(spec, world, feed, learner, evaluation, state, store, foundation, monitor)
     if world.is_leader:
         assignment.staging.write_text(directory / RECORD, record.to_json(indent=2) + "\n")
         monitor.listeners += [MetricsFile(directory / METRICS, assignment.staging), ConsoleLog()]
         if assignment.metrics_address:
-            monitor.listeners.append(PrometheusMetrics(registry, loop.learner.decoder, world.size))
+            monitor.listeners.append(PrometheusMetrics(registry, learner.network, world.size))
 
     with _deferring_sigterm() as signalled:
-        complete = loop.run(step, signalled)
-    if not complete or signalled():
+        step = loop.run(checkpoint, signalled)
+    if step is None or signalled():
         return None
     monitor.close()
     if not world.is_leader:
         return {}
-    step = loop.plan.total
-    del loop
+    del loop, learner, state
     gc.collect()  # The export needs the memory.
     log.info("Exporting")
     return export_run(base, directory, assignment.staging, step)
@@ -88,39 +106,38 @@ def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
     )
 
 
-def _build_loop(
-    assignment: Assignment, record: RunRecord, base: Base, world: World, monitor: Monitor
-) -> tuple[Loop, int]:
-    """The loop, and the step at which it starts."""
-    manifest, spec = assignment.manifest, assignment.manifest.spec
-    task = TASKS[spec.task]
-    splits = world.leader_first(lambda: load_splits(manifest, record, task.encoder(spec, base)))
-    plan = StepPlan(len(splits.train), spec.training, spec.data.shuffle)
-    store = Store(assignment.directory, assignment.staging, record.run_id, spec.checkpoint.keep)
-    step, snapshot = world.from_leader(store.choose)
+def _read_data(assignment: Assignment, record: RunRecord) -> tuple[Encoder, Splits]:
+    encoder = TASKS[assignment.manifest.spec.task].encoder(open_base(assignment.manifest, record))
+    return encoder, load_splits(encoder)
 
-    foundation = Foundation(base, store, world, snapshot)
-    model, dtype = foundation.load(), getattr(torch, record.dtype)
+
+def _pin_images(assignment: Assignment, digests: dict[str, str]) -> None:
+    """As `_describe_run` does for the files that the manifest names. These are too many for run.json."""
+    path = assignment.directory / IMAGES
+    if path.exists() and assignment.directory.holds_work():
+        inputs.refuse_changes(json.loads(path.read_bytes()), digests)
+    elif digests or path.exists():
+        assignment.staging.write_text(path, json.dumps(digests, indent=0) + "\n")
+
+
+def _build_learner(base: Base, foundation: Foundation, world: World, dtype: torch.dtype, total_steps: int) -> Learner:
+    spec, model = base.manifest.spec, foundation.load()
     adapter = Adapter(model, base, foundation.snapshot)
-    log_plan(base, model, adapter, plan.total)
-    log.info(
-        f"{len(splits.train):,} rows in {plan.total:,} steps on {world.size} x {world.device.type}, {record.dtype}"
-    )
-    adapter.install(world.device, dtype, plan.total)
+    log_plan(base, model, adapter, total_steps)
+    adapter.install(world.device, dtype, total_steps)
     adapter.start()
-    optimizer = Optimizer(adapter.trained(), spec, plan.total)
-    learner = Learner(
+    network = base.network(model, dtype)
+    budget = spec.runtime.micro_batch_tokens or hardware.micro_batch_tokens(model, dtype)
+    return Learner(
         training=spec.training,
         world=world,
-        decoder=Decoder(model, dtype),
+        network=network,
         adapter=adapter,
-        objective=task.objective(spec),
+        objective=TASKS[spec.task].objective(base),
         strategy=DataParallel(list(adapter.trained().values()), world),
-        optimizer=optimizer,
-        micro_batch_tokens=spec.runtime.micro_batch_tokens or hardware.micro_batch_tokens(model, dtype),
+        optimizer=Optimizer(adapter.trained(), spec, total_steps),
+        dealer=Dealer(world, spec.training.seed, network.padded, budget),
     )
-    state = State(adapter, optimizer, History(plan.total))
-    return Loop(spec, world, splits, plan, learner, state, store, foundation, monitor), step
 
 
 @contextmanager

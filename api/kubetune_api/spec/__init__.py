@@ -1,23 +1,27 @@
 """The spec of a FineTuneJob. These models are its only definition: the CRD is generated from them."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Self
 
-from kubetune_api.base import Section
+from pydantic import model_validator
+
+from kubetune_api.base import Section, field_error
 from kubetune_api.spec.adapter import AdapterSpec, AdapterType, ReloraSpec
 from kubetune_api.spec.cluster import ClusterSpec
 from kubetune_api.spec.combinations import COMBINATIONS
 from kubetune_api.spec.data import DataSpec
 from kubetune_api.spec.model import ModelSpec
 from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec, RuntimeSpec
+from kubetune_api.spec.tasks import TASK_RULES, TaskName
 from kubetune_api.spec.training import TrainingSpec
 
 DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training")
 
 
 class Spec(Section):
-    task: Literal["sft"] = "sft"
-    """What to train for. sft is supervised fine-tuning."""
+    task: TaskName = "sft"
+    """What to train for: supervised fine-tuning, pretraining, classification, preferences, or unlearning by gradient
+    ascent or by negative preference optimisation."""
     model: ModelSpec
     """The model to start from."""
     adapter: AdapterSpec = AdapterSpec()
@@ -29,7 +33,7 @@ class Spec(Section):
     training: TrainingSpec = TrainingSpec()
     """The optimisation."""
     evaluation: EvaluationSpec = EvaluationSpec()
-    """When to measure the validation loss."""
+    """When to evaluate, and what to report."""
     checkpoint: CheckpointSpec = CheckpointSpec()
     """When to save, and how much to keep."""
     export: ExportSpec = ExportSpec()
@@ -41,7 +45,14 @@ class Spec(Section):
     suspend: bool = False
     """Checkpoint, then free the pods."""
 
-    rules = COMBINATIONS
+    rules = (*COMBINATIONS, *TASK_RULES)
+
+    @model_validator(mode="after")
+    def _check_class_weights(self) -> Self:
+        """Not a rule, since CEL cannot see a field that has no type."""
+        if self.training.class_weights and self.task != "classify":
+            raise field_error("training.classWeights", "applies only to task classify")
+        return self
 
     @property
     def adapter_type(self) -> AdapterType:

@@ -1,10 +1,11 @@
 """The combinations of sections that cannot work."""
 
 from kubetune_api.base import Rule
-from kubetune_api.spec.running import EvaluationSpec
 
 _NO_ADAPTER = "(has(self.adapter.type) ? self.adapter.type == 'none' : self.model.fromScratch && !has(self.relora))"
 _MORA = "(has(self.adapter.type) && self.adapter.type == 'mora')"
+_VALIDATES = "size(self.data.validation) > 0 || self.data.validationFraction > 0.0"
+_ON_TEST = {"samples", "maxNewTokens", "lengths"}
 
 COMBINATIONS = (
     Rule(
@@ -60,8 +61,18 @@ COMBINATIONS = (
     Rule(
         "evaluation",
         "there is nothing to evaluate: give data.validation or data.validationFraction",
-        "size(self.data.validation) > 0 || self.data.validationFraction > 0.0"
-        " || !has(self.evaluation.every) && !self.evaluation.beforeTraining",
-        lambda s: s.data.has_validation or s.evaluation == EvaluationSpec(),
+        f"{_VALIDATES} || !has(self.evaluation.every) && !self.evaluation.beforeTraining"
+        " && !has(self.evaluation.earlyStopping)"
+        " && (size(self.data.test) > 0 || self.evaluation.samples == 0 && size(self.evaluation.lengths) == 0)",
+        lambda s: (
+            s.data.has_validation
+            or s.evaluation.model_dump(exclude_defaults=True).keys() <= (_ON_TEST if s.data.test else set())
+        ),
+    ),
+    Rule(
+        "training.maxSteps",
+        "data.streaming needs training.maxSteps: a stream has no known length",
+        "!self.data.streaming || has(self.training.maxSteps)",
+        lambda s: not s.data.streaming or s.training.max_steps,
     ),
 )

@@ -24,6 +24,10 @@ class ModelSpec(Section):
     """A branch, tag or commit on the Hub. It is pinned to a commit at the first start."""
     tokenizer: Location | None = None
     """A Hub id or a folder. Default: model.name."""
+    vision_encoder: Location | None = None
+    """An image encoder, as a Hub id or a folder. It is joined to the language model model.name by a new projector."""
+    image_processor: dict[str, Any] = Field(default={})
+    """Overrides of a vision-language model's image settings, such as {do_image_splitting: false}."""
     from_scratch: bool = False
     """Start from random weights, with the tokenizer's vocabulary."""
     config: dict[str, Any] = Field(default={})
@@ -50,7 +54,7 @@ class ModelSpec(Section):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
-    @field_validator("config")
+    @field_validator("config", "image_processor")
     @classmethod
     def _refuse_nulls(cls, config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items():

@@ -1,4 +1,4 @@
-"""How a run is carried out. These sections may change at any time: they do not change the model."""
+"""How a run is carried out. These sections may change at any time: the run goes on from its last checkpoint."""
 
 from typing import Annotated, Literal
 
@@ -7,11 +7,35 @@ from pydantic import Field
 from kubetune_api.base import Count, Rule, Section
 
 
+class EarlyStopping(Section):
+    patience: Count = 3
+    """Stop after this many evaluations in a row with no improvement."""
+    threshold: Annotated[float, Field(ge=0)] = 0
+    """An improvement is a validation loss that is lower than the best so far by more than this."""
+
+
 class EvaluationSpec(Section):
     every: Count | None = None
     """Steps between evaluations. Default: each epoch's end. The last step is always evaluated."""
     before_training: bool = False
     """Also evaluate before the first step."""
+    samples: Annotated[int, Field(ge=0, le=1000)] = 0
+    """At each evaluation, generate from the prompts of this many of its first rows, greedily, and log the text."""
+    max_new_tokens: Count = 64
+    """The most tokens that a sample may have."""
+    lengths: Annotated[list[Annotated[int, Field(ge=2, le=2**24)]], Field(max_length=32)] = []
+    """For pretrain: also report the perplexity on blocks of these lengths, which may exceed data.maxLength."""
+    early_stopping: EarlyStopping | None = None
+    """Stop when the validation loss no longer falls. The best checkpoint is kept, and is the one exported."""
+
+    rules = (
+        Rule(
+            "maxNewTokens",
+            "maxNewTokens applies only to samples",
+            "self.samples > 0 || self.maxNewTokens == 64",
+            lambda e: e.samples or e.max_new_tokens == 64,
+        ),
+    )
 
 
 class CheckpointSpec(Section):

@@ -1,12 +1,32 @@
 """The optimisation: how long, how fast, and in steps of what size."""
 
-from typing import Annotated, Literal
+import json
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from kubetune_api.base import Count, Rule, Section, Steps
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _checked_weights(given: Any) -> Any:
+    if given == "balanced":
+        return given
+    weights = given.values() if isinstance(given, dict) else ()
+    if not weights or not all(type(weight) in (int, float) and 0 < weight < math.inf for weight in weights):
+        raise ValueError("expected balanced, or a map from each label to a positive number")
+    # As kubectl does, which sends the keys 7 and true as text.
+    return {label if isinstance(label, str) else json.dumps(label): weight for label, weight in given.items()}
+
+
+# A CRD has no type for text-or-map, so the API server keeps whatever is given, and the operator checks it.
+ClassWeights = Annotated[
+    Literal["balanced"] | dict[str, float],
+    BeforeValidator(_checked_weights),
+    WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True}),
+]
 
 
 class TrainingSpec(Section):
@@ -38,6 +58,12 @@ class TrainingSpec(Section):
     """The gradient is clipped to this norm. 0 turns clipping off."""
     label_smoothing: Fraction = 0
     """Label smoothing of the training loss."""
+    beta: Annotated[float, Field(gt=0)] = 0.1
+    """How firmly dpo and npo hold the model to the one that the job started from."""
+    retain_weight: Annotated[float, Field(ge=0)] = 1
+    """The weight of the loss on retained rows, in ga and npo."""
+    class_weights: ClassWeights | None = None
+    """For classify: balanced, or a map from every label to its weight. Default: all weigh the same."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
     """The seed of every random draw."""
 

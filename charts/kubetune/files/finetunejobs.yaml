@@ -96,15 +96,88 @@ spec:
               message: 'nothing would be exported: adapter.type none leaves only a merged model'
               fieldPath: .export.merged
             - rule: size(self.data.validation) > 0 || self.data.validationFraction > 0.0 || !has(self.evaluation.every) &&
-                !self.evaluation.beforeTraining
+                !self.evaluation.beforeTraining && !has(self.evaluation.earlyStopping) && (size(self.data.test) > 0 || self.evaluation.samples
+                == 0 && size(self.evaluation.lengths) == 0)
               message: 'there is nothing to evaluate: give data.validation or data.validationFraction'
               fieldPath: .evaluation
+            - rule: '!self.data.streaming || has(self.training.maxSteps)'
+              message: 'data.streaming needs training.maxSteps: a stream has no known length'
+              fieldPath: .training.maxSteps
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo'] || !has(self.model.visionEncoder)
+              message: applies only to task sft, dpo, ga, npo
+              fieldPath: .model.visionEncoder
+            - rule: self.task in ['sft', 'pretrain', 'classify', 'ga'] || self.adapter.dropout == 0.0
+              message: 'applies only to task sft, pretrain, classify, ga: the others train with dropout off'
+              fieldPath: .adapter.dropout
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain'] || self.data.template == 'auto'
+              message: applies only to task sft, dpo, ga, npo, pretrain
+              fieldPath: .data.template
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'classify'] || !has(self.data.instruction)
+              message: applies only to task sft, dpo, ga, npo, classify
+              fieldPath: .data.instruction
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'classify'] || !has(self.data.instructionFile)
+              message: applies only to task sft, dpo, ga, npo, classify
+              fieldPath: .data.instructionFile
+            - rule: self.task in ['sft', 'ga', 'npo'] || self.data.trainOnPrompt == false
+              message: applies only to task sft, ga, npo
+              fieldPath: .data.trainOnPrompt
+            - rule: self.task in ['sft', 'pretrain', 'classify'] || self.training.labelSmoothing == 0.0
+              message: applies only to task sft, pretrain, classify
+              fieldPath: .training.labelSmoothing
+            - rule: self.task in ['dpo', 'npo'] || self.training.beta == 0.1
+              message: applies only to task dpo, npo
+              fieldPath: .training.beta
+            - rule: self.task in ['ga', 'npo'] || self.training.retainWeight == 1.0
+              message: applies only to task ga, npo
+              fieldPath: .training.retainWeight
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain'] || self.evaluation.samples == 0
+              message: applies only to task sft, dpo, ga, npo, pretrain
+              fieldPath: .evaluation.samples
+            - rule: self.task in ['pretrain'] || self.evaluation.lengths == []
+              message: applies only to task pretrain
+              fieldPath: .evaluation.lengths
+            - rule: self.task in ['sft', 'pretrain', 'classify', 'dpo', 'npo'] || !has(self.evaluation.earlyStopping)
+              message: 'applies only to task sft, pretrain, classify, dpo, npo: ga''s loss has no floor'
+              fieldPath: .evaluation.earlyStopping
+            - rule: (!has(self.data.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain']) && (!has(self.data.columns.completion)
+                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(self.data.columns.messages) || self.task in ['sft',
+                'pretrain', 'ga', 'npo']) && (!has(self.data.columns.text) || self.task in ['sft', 'pretrain', 'ga', 'npo',
+                'classify']) && (!has(self.data.columns.chosen) || self.task in ['dpo']) && (!has(self.data.columns.rejected)
+                || self.task in ['dpo']) && (!has(self.data.columns.label) || self.task in ['classify']) && (!has(self.data.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(self.data.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])
+                && self.data.train.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga',
+                'npo', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
+                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
+                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])) &&
+                self.data.validation.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga',
+                'npo', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
+                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
+                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])) &&
+                self.data.test.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo',
+                'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
+                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
+                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo']))
+              message: 'the task does not read a column that is named: chosen and rejected are for dpo, label is for classify,
+                forget is for ga and npo'
+              fieldPath: .data.columns
             properties:
               task:
-                description: What to train for. sft is supervised fine-tuning.
+                description: 'What to train for: supervised fine-tuning, pretraining, classification, preferences, or unlearning
+                  by gradient ascent or by negative preference optimisation.'
                 type: string
                 enum:
                 - sft
+                - pretrain
+                - classify
+                - dpo
+                - ga
+                - npo
                 default: sft
               model:
                 description: The model to start from.
@@ -139,6 +212,17 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 4096
+                  visionEncoder:
+                    description: An image encoder, as a Hub id or a folder. It is joined to the language model model.name
+                      by a new projector.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  imageProcessor:
+                    description: 'Overrides of a vision-language model''s image settings, such as {do_image_splitting: false}.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
                   fromScratch:
                     description: Start from random weights, with the tokenizer's vocabulary.
                     type: boolean
@@ -406,6 +490,22 @@ spec:
                 - rule: size(self.validation) == 0 || self.validationFraction == 0.0
                   message: give either validation or validationFraction
                   fieldPath: .validationFraction
+                - rule: self.testFraction == 0.0 || size(self.test) == 0 && (size(self.validation) > 0 || self.validationFraction
+                    > 0.0)
+                  message: 'testFraction is a share of the validation rows: it needs those, and takes the place of test'
+                  fieldPath: .testFraction
+                - rule: self.validation.all(s, s.ratio == 1.0) && self.test.all(s, s.ratio == 1.0)
+                  message: 'ratio applies only to train: evaluation counts each row once'
+                  fieldPath: .validation
+                - rule: '!has(self.instruction) || !has(self.instructionFile)'
+                  message: give either instruction or instructionFile
+                  fieldPath: .instructionFile
+                - rule: '!self.streaming || self.validationFraction == 0.0'
+                  message: 'a stream has no known length to take validationFraction of: list sources under validation'
+                  fieldPath: .streaming
+                - rule: self.shuffleBuffer == 5000 || self.streaming && self.shuffle
+                  message: shuffleBuffer applies only with streaming and shuffle
+                  fieldPath: .shuffleBuffer
                 properties:
                   train:
                     description: The sources to train on.
@@ -413,15 +513,27 @@ spec:
                     items:
                       type: object
                       x-kubernetes-validations:
-                      - rule: has(self.path) != has(self.dataset)
-                        message: give exactly one of path and dataset
+                      - rule: '(has(self.path) ? 1 : 0) + (has(self.dataset) ? 1 : 0) + (has(self.source) ? 1 : 0) == 1 &&
+                          has(self.source) == has(self.target)'
+                        message: give exactly one of path, dataset, and source with target
                         fieldPath: .path
                       - rule: has(self.dataset) || !has(self.subset) && self.split == 'train' && self.revision == 'main'
                         message: subset, split and revision apply only to a Hub dataset
                         fieldPath: .dataset
+                      - rule: '!has(self.source) || !has(self.columns)'
+                        message: the files source and target have no columns
+                        fieldPath: .columns
+                      - rule: has(self.path) || self.documents == 'paragraphs'
+                        message: documents applies only to a path of text files
+                        fieldPath: .documents
+                      - rule: '!(has(self.path) && self.path.matches(''^s3://[^/]*[:@]'')) && !(has(self.source) && self.source.matches(''^s3://[^/]*[:@]''))
+                          && !(has(self.target) && self.target.matches(''^s3://[^/]*[:@]''))'
+                        message: 'an s3:// URL may not hold credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY'
+                        fieldPath: .path
                       properties:
                         path:
-                          description: A JSONL, JSON, CSV, TSV or Parquet file, a glob of such files, or a save_to_disk folder.
+                          description: A JSONL, JSON, CSV, TSV, Parquet or text file, a glob of such files, or a save_to_disk
+                            folder. It may be an s3:// URL.
                           type: string
                           minLength: 1
                           maxLength: 4096
@@ -447,6 +559,31 @@ spec:
                           minLength: 1
                           maxLength: 256
                           default: main
+                        source:
+                          description: A text file with a prompt on each line.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        target:
+                          description: A text file with the completion of each line of source.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        documents:
+                          description: What a row of a text file is. Blank lines separate paragraphs.
+                          type: string
+                          enum:
+                          - paragraphs
+                          - lines
+                          - files
+                          default: paragraphs
+                        ratio:
+                          description: 'How many times over this source enters the training mix: 0.5 is half of its rows.'
+                          type: number
+                          maximum: 1000
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 1
                         maxRows:
                           description: Read only the first rows.
                           type: integer
@@ -459,6 +596,9 @@ spec:
                           - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
                             message: give either messages, or prompt and completion
                             fieldPath: .messages
+                          - rule: '!has(self.text) || !has(self.messages) && !has(self.prompt) && !has(self.completion)'
+                            message: give either text, or the columns of a conversation
+                            fieldPath: .text
                           properties:
                             prompt:
                               description: The column that holds the prompt.
@@ -472,26 +612,70 @@ spec:
                               maxLength: 256
                             messages:
                               description: 'The column that holds a conversation: a list of role and content.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            text:
+                              description: The column that holds a document, or the text to classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            chosen:
+                              description: The column that holds the better reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            rejected:
+                              description: The column that holds the worse reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            label:
+                              description: The column that holds the class, for classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            forget:
+                              description: The column that is true for rows to forget and false for rows to retain, for ga
+                                and npo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            image:
+                              description: 'The column that holds an image or a list of them: paths from the data file''s
+                                folder, or embedded.'
                               type: string
                               minLength: 1
                               maxLength: 256
                     minItems: 1
                     maxItems: 256
                   validation:
-                    description: The sources to measure the loss on.
+                    description: The sources to evaluate on while training.
                     type: array
                     items:
                       type: object
                       x-kubernetes-validations:
-                      - rule: has(self.path) != has(self.dataset)
-                        message: give exactly one of path and dataset
+                      - rule: '(has(self.path) ? 1 : 0) + (has(self.dataset) ? 1 : 0) + (has(self.source) ? 1 : 0) == 1 &&
+                          has(self.source) == has(self.target)'
+                        message: give exactly one of path, dataset, and source with target
                         fieldPath: .path
                       - rule: has(self.dataset) || !has(self.subset) && self.split == 'train' && self.revision == 'main'
                         message: subset, split and revision apply only to a Hub dataset
                         fieldPath: .dataset
+                      - rule: '!has(self.source) || !has(self.columns)'
+                        message: the files source and target have no columns
+                        fieldPath: .columns
+                      - rule: has(self.path) || self.documents == 'paragraphs'
+                        message: documents applies only to a path of text files
+                        fieldPath: .documents
+                      - rule: '!(has(self.path) && self.path.matches(''^s3://[^/]*[:@]'')) && !(has(self.source) && self.source.matches(''^s3://[^/]*[:@]''))
+                          && !(has(self.target) && self.target.matches(''^s3://[^/]*[:@]''))'
+                        message: 'an s3:// URL may not hold credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY'
+                        fieldPath: .path
                       properties:
                         path:
-                          description: A JSONL, JSON, CSV, TSV or Parquet file, a glob of such files, or a save_to_disk folder.
+                          description: A JSONL, JSON, CSV, TSV, Parquet or text file, a glob of such files, or a save_to_disk
+                            folder. It may be an s3:// URL.
                           type: string
                           minLength: 1
                           maxLength: 4096
@@ -517,6 +701,31 @@ spec:
                           minLength: 1
                           maxLength: 256
                           default: main
+                        source:
+                          description: A text file with a prompt on each line.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        target:
+                          description: A text file with the completion of each line of source.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        documents:
+                          description: What a row of a text file is. Blank lines separate paragraphs.
+                          type: string
+                          enum:
+                          - paragraphs
+                          - lines
+                          - files
+                          default: paragraphs
+                        ratio:
+                          description: 'How many times over this source enters the training mix: 0.5 is half of its rows.'
+                          type: number
+                          maximum: 1000
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 1
                         maxRows:
                           description: Read only the first rows.
                           type: integer
@@ -529,6 +738,9 @@ spec:
                           - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
                             message: give either messages, or prompt and completion
                             fieldPath: .messages
+                          - rule: '!has(self.text) || !has(self.messages) && !has(self.prompt) && !has(self.completion)'
+                            message: give either text, or the columns of a conversation
+                            fieldPath: .text
                           properties:
                             prompt:
                               description: The column that holds the prompt.
@@ -542,6 +754,38 @@ spec:
                               maxLength: 256
                             messages:
                               description: 'The column that holds a conversation: a list of role and content.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            text:
+                              description: The column that holds a document, or the text to classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            chosen:
+                              description: The column that holds the better reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            rejected:
+                              description: The column that holds the worse reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            label:
+                              description: The column that holds the class, for classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            forget:
+                              description: The column that is true for rows to forget and false for rows to retain, for ga
+                                and npo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            image:
+                              description: 'The column that holds an image or a list of them: paths from the data file''s
+                                folder, or embedded.'
                               type: string
                               minLength: 1
                               maxLength: 256
@@ -554,6 +798,155 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                     default: 0
+                  test:
+                    description: The sources to evaluate the exported model on, once, at the end.
+                    type: array
+                    items:
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: '(has(self.path) ? 1 : 0) + (has(self.dataset) ? 1 : 0) + (has(self.source) ? 1 : 0) == 1 &&
+                          has(self.source) == has(self.target)'
+                        message: give exactly one of path, dataset, and source with target
+                        fieldPath: .path
+                      - rule: has(self.dataset) || !has(self.subset) && self.split == 'train' && self.revision == 'main'
+                        message: subset, split and revision apply only to a Hub dataset
+                        fieldPath: .dataset
+                      - rule: '!has(self.source) || !has(self.columns)'
+                        message: the files source and target have no columns
+                        fieldPath: .columns
+                      - rule: has(self.path) || self.documents == 'paragraphs'
+                        message: documents applies only to a path of text files
+                        fieldPath: .documents
+                      - rule: '!(has(self.path) && self.path.matches(''^s3://[^/]*[:@]'')) && !(has(self.source) && self.source.matches(''^s3://[^/]*[:@]''))
+                          && !(has(self.target) && self.target.matches(''^s3://[^/]*[:@]''))'
+                        message: 'an s3:// URL may not hold credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY'
+                        fieldPath: .path
+                      properties:
+                        path:
+                          description: A JSONL, JSON, CSV, TSV, Parquet or text file, a glob of such files, or a save_to_disk
+                            folder. It may be an s3:// URL.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        dataset:
+                          description: The id of a dataset on the Hub.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        subset:
+                          description: The Hub dataset's configuration.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                        split:
+                          description: The Hub dataset's split.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: train
+                        revision:
+                          description: The Hub dataset's branch, tag or commit. It is pinned to a commit at the first start.
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          default: main
+                        source:
+                          description: A text file with a prompt on each line.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        target:
+                          description: A text file with the completion of each line of source.
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        documents:
+                          description: What a row of a text file is. Blank lines separate paragraphs.
+                          type: string
+                          enum:
+                          - paragraphs
+                          - lines
+                          - files
+                          default: paragraphs
+                        ratio:
+                          description: 'How many times over this source enters the training mix: 0.5 is half of its rows.'
+                          type: number
+                          maximum: 1000
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 1
+                        maxRows:
+                          description: Read only the first rows.
+                          type: integer
+                          maximum: 2147483647
+                          minimum: 1
+                        columns:
+                          description: This source's columns, in place of data.columns.
+                          type: object
+                          x-kubernetes-validations:
+                          - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
+                            message: give either messages, or prompt and completion
+                            fieldPath: .messages
+                          - rule: '!has(self.text) || !has(self.messages) && !has(self.prompt) && !has(self.completion)'
+                            message: give either text, or the columns of a conversation
+                            fieldPath: .text
+                          properties:
+                            prompt:
+                              description: The column that holds the prompt.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            completion:
+                              description: The column that holds the text to learn.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            messages:
+                              description: 'The column that holds a conversation: a list of role and content.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            text:
+                              description: The column that holds a document, or the text to classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            chosen:
+                              description: The column that holds the better reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            rejected:
+                              description: The column that holds the worse reply, for dpo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            label:
+                              description: The column that holds the class, for classify.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            forget:
+                              description: The column that is true for rows to forget and false for rows to retain, for ga
+                                and npo.
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                            image:
+                              description: 'The column that holds an image or a list of them: paths from the data file''s
+                                folder, or embedded.'
+                              type: string
+                              minLength: 1
+                              maxLength: 256
+                    maxItems: 256
+                    default: []
+                  testFraction:
+                    description: The share of the validation rows to hold out for the test, drawn from the seed.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    exclusiveMaximum: true
+                    default: 0
                   columns:
                     description: 'Which columns to read. Default: found by name.'
                     type: object
@@ -561,6 +954,9 @@ spec:
                     - rule: '!has(self.messages) || !has(self.prompt) && !has(self.completion)'
                       message: give either messages, or prompt and completion
                       fieldPath: .messages
+                    - rule: '!has(self.text) || !has(self.messages) && !has(self.prompt) && !has(self.completion)'
+                      message: give either text, or the columns of a conversation
+                      fieldPath: .text
                     default: {}
                     properties:
                       prompt:
@@ -578,6 +974,37 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 256
+                      text:
+                        description: The column that holds a document, or the text to classify.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      chosen:
+                        description: The column that holds the better reply, for dpo.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      rejected:
+                        description: The column that holds the worse reply, for dpo.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      label:
+                        description: The column that holds the class, for classify.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      forget:
+                        description: The column that is true for rows to forget and false for rows to retain, for ga and npo.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      image:
+                        description: 'The column that holds an image or a list of them: paths from the data file''s folder,
+                          or embedded.'
+                        type: string
+                        minLength: 1
+                        maxLength: 256
                   template:
                     description: How a row is laid out. auto is chat where the tokenizer has a chat template, else plain.
                     type: string
@@ -587,12 +1014,24 @@ spec:
                     - plain
                     - alpaca
                     default: auto
+                  instruction:
+                    description: Text to put before every prompt. A blank line follows it, unless it ends in white space.
+                    type: string
+                    minLength: 1
+                    maxLength: 65536
+                  instructionFile:
+                    description: A file with an instruction on each line. Each row draws one in each epoch; evaluation takes
+                      the first.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
                   trainOnPrompt:
                     description: Train on every token of a row, not only on the completion.
                     type: boolean
                     default: false
                   maxLength:
-                    description: Longer rows are cut. The default gives way to the model's limit where that is lower.
+                    description: Longer rows are cut; for pretrain, the length of a block. The default gives way to the model's
+                      limit where that is lower.
                     type: integer
                     maximum: 16777216
                     minimum: 2
@@ -601,6 +1040,16 @@ spec:
                     description: Draw a new order of rows for each epoch.
                     type: boolean
                     default: true
+                  streaming:
+                    description: Read the training rows as they are needed, with no cache. It needs training.maxSteps.
+                    type: boolean
+                    default: false
+                  shuffleBuffer:
+                    description: How many streamed rows are held and shuffled together.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 5000
               training:
                 description: The optimisation.
                 type: object
@@ -628,6 +1077,8 @@ spec:
                   weightDecay: 0.0
                   maxGradNorm: 1.0
                   labelSmoothing: 0.0
+                  beta: 0.1
+                  retainWeight: 1.0
                   seed: 42
                 properties:
                   epochs:
@@ -722,6 +1173,21 @@ spec:
                     maximum: 1
                     exclusiveMaximum: true
                     default: 0
+                  beta:
+                    description: How firmly dpo and npo hold the model to the one that the job started from.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 0.1
+                  retainWeight:
+                    description: The weight of the loss on retained rows, in ga and npo.
+                    type: number
+                    minimum: 0
+                    default: 1
+                  classWeights:
+                    description: 'For classify: balanced, or a map from every label to its weight. Default: all weigh the
+                      same.'
+                    x-kubernetes-preserve-unknown-fields: true
                   seed:
                     description: The seed of every random draw.
                     type: integer
@@ -729,10 +1195,17 @@ spec:
                     minimum: 0
                     default: 42
               evaluation:
-                description: When to measure the validation loss.
+                description: When to evaluate, and what to report.
                 type: object
+                x-kubernetes-validations:
+                - rule: self.samples > 0 || self.maxNewTokens == 64
+                  message: maxNewTokens applies only to samples
+                  fieldPath: .maxNewTokens
                 default:
                   beforeTraining: false
+                  samples: 0
+                  maxNewTokens: 64
+                  lengths: []
                 properties:
                   every:
                     description: 'Steps between evaluations. Default: each epoch''s end. The last step is always evaluated.'
@@ -743,6 +1216,44 @@ spec:
                     description: Also evaluate before the first step.
                     type: boolean
                     default: false
+                  samples:
+                    description: At each evaluation, generate from the prompts of this many of its first rows, greedily, and
+                      log the text.
+                    type: integer
+                    maximum: 1000
+                    minimum: 0
+                    default: 0
+                  maxNewTokens:
+                    description: The most tokens that a sample may have.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 64
+                  lengths:
+                    description: 'For pretrain: also report the perplexity on blocks of these lengths, which may exceed data.maxLength.'
+                    type: array
+                    items:
+                      type: integer
+                      maximum: 16777216
+                      minimum: 2
+                    maxItems: 32
+                    default: []
+                  earlyStopping:
+                    description: Stop when the validation loss no longer falls. The best checkpoint is kept, and is the one
+                      exported.
+                    type: object
+                    properties:
+                      patience:
+                        description: Stop after this many evaluations in a row with no improvement.
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 1
+                        default: 3
+                      threshold:
+                        description: An improvement is a validation loss that is lower than the best so far by more than this.
+                        type: number
+                        minimum: 0
+                        default: 0
               checkpoint:
                 description: When to save, and how much to keep.
                 type: object

@@ -24,17 +24,20 @@ class Adapter:
 
     def __init__(self, model: Any, base: Base, snapshot: int | None) -> None:
         self._model, self._spec = model, base.manifest.spec
-        self.merges = (snapshot or 0) // self._spec.relora.every if self._spec.relora else 0
+        self.merges = self._merges_in(snapshot)
         self._stored = StoredAdapter.named_by(base)
         self._kind = KINDS.get(self._spec.adapter_type, AdaptedLinear)
         own = dict(model.named_parameters(remove_duplicate=False))
         brought = self._stored.extras if self._stored else {}
         if self._stored:
             self._stored.load_extras(model)
-        for weight in (*selection.trained_in_full(model, self._spec), *(own[name] for name in brought if name in own)):
+        body, freeze = base.body(model), self._spec.model.freeze
+        for weight in (*selection.trained_in_full(model, body, self._spec), *(own[n] for n in brought if n in own)):
             weight.requires_grad_(True)
-        for weight in selection.matching(self._spec.model.freeze, own):
+        for weight in selection.matching(freeze, own):
             weight.requires_grad_(False)
+        for weight in selection.always_trained(model, base.new_modules(model), freeze):
+            weight.requires_grad_(True)
         self.carried: dict[str, nn.Parameter] = {
             name: weight for name, weight in model.named_parameters() if weight.requires_grad or name in brought
         }
@@ -42,20 +45,25 @@ class Adapter:
 
         linear = linear_layers(model)
         self._frozen_layers = {name: layer for name, layer in linear.items() if f"{name}.weight" not in self.carried}
-        self.layers = self._build_layers(linear)
+        self.layers = self._build_layers(linear, set(body.modules()))
         self.new_rows = new_rows_for(model, base.new_ids)
 
-        selection.require_matches("model.freeze", self._spec.model.freeze, own | self._added())
-        for added in selection.matching(self._spec.model.freeze, self._added()):
+        selection.require_matches("model.freeze", freeze, own | self._added())
+        for added in selection.matching(freeze, self._added()):
             added.requires_grad_(False)
         if not self.trained():
             raise InputError("model.freeze leaves nothing to train")
 
-    def _build_layers(self, linear: dict[str, nn.Module]) -> dict[str, AdaptedLinear]:
+    def _merges_in(self, snapshot: int | None) -> int:
+        return (snapshot or 0) // self._spec.relora.every if self._spec.relora else 0
+
+    def _build_layers(self, linear: dict[str, nn.Module], body: set[nn.Module]) -> dict[str, AdaptedLinear]:
         if self._spec.adapter_type == "none":
             return {}
         settings = AdapterSpec.model_validate(self._spec.resolved()["adapter"])
         names = selection.targets(linear, settings.target_modules)
+        if not settings.target_modules:
+            names = [name for name in names if linear[name] in body]
         if self._stored:
             if settings.target_modules and set(names) != self._stored.layers.keys():
                 raise InputError(f"adapter.targetModules names other layers than the adapter in {FIELD} has")
@@ -106,9 +114,9 @@ class Adapter:
             self._stored.load_into(self.layers)
 
     @torch.no_grad()
-    def restart_on(self, master: Any) -> None:
-        """After a merge: round each adapted layer's frozen weight afresh from a plain model, and start again."""
-        self.merges += 1
+    def restart_on(self, master: Any, snapshot: int | None) -> None:
+        """Round each adapted layer's frozen weight afresh from the plain model of a snapshot, and start again."""
+        self.merges = self._merges_in(snapshot)
         quantized = self.quantized()
         for name, layer in self.layers.items():
             if name in quantized:

@@ -3,12 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.utils import PROCESSOR_NAME
 
 from kubetune_api.errors import InputError
 from kubetune_trainer.adapters.stored import StoredAdapter
 from kubetune_trainer.model.linear import linear_layers, matrix_of, set_matrix
 from kubetune_trainer.model.quantization import Quantization
+from kubetune_trainer.model.variants.classifier import classifier_settings
 from kubetune_trainer.storage.rundir import RunDirectory
 
 
@@ -41,4 +48,11 @@ def _named_base(folder: Path, stored: StoredAdapter) -> Any:
     if stored.record and stored.record.snapshot is not None:
         beside = RunDirectory(folder.resolve().parent).snapshot(stored.record.snapshot)
         base = beside if beside.is_dir() else base  # The run directory may have moved since the export.
-    return AutoModelForCausalLM.from_pretrained(base, revision=stored.config.get("revision"))
+    options: dict[str, Any] = {"revision": stored.config.get("revision")}
+    if stored.record and stored.record.labels:
+        options |= classifier_settings(stored.record.labels) | {"ignore_mismatched_sizes": True}
+        model = AutoModelForSequenceClassification.from_pretrained(base, **options)
+        model.config.get_text_config().pad_token_id = AutoTokenizer.from_pretrained(folder).pad_token_id
+        return model
+    sees = (folder / PROCESSOR_NAME).exists()
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(base, **options)

@@ -25,7 +25,7 @@ class MoraLinear(AdaptedLinear):
     @torch.no_grad()
     def reset(self, start: Start) -> None:
         self.mora_M.zero_()
-        if start.merges:  # The same maps again could never raise the rank.
+        if self.mora_type != _ROTATION:  # After a merge, the same maps again could never raise the rank.
             self.mora_type = ((self.spec.mora_type or 1) - 1 + start.merges) % start.mora_types + 1
 
     def change(self, flat: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from kubetune_trainer.model.vocabulary import token_tables
+
 
 class NewRows(nn.Module):
     def __init__(self, table: Tensor, ids: range) -> None:
@@ -22,7 +24,7 @@ class NewRows(nn.Module):
 
 def new_rows_for(model: Any, ids: range) -> dict[str, NewRows]:
     """By the name of each frozen table: the embeddings and the head, which share their rows if they are tied."""
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = token_tables(model)
     frozen = {name: m.weight for name, m in model.named_modules() if m in tables and not m.weight.requires_grad}
     shared = {id(table): NewRows(table, ids) for table in frozen.values()} if ids else {}
     return {name: shared[id(table)] for name, table in frozen.items() if shared}

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kubetune_api.errors import InputError
 from kubetune_api.spec import Spec
 from kubetune_trainer.model.positions import segment_tables
+from kubetune_trainer.model.vocabulary import token_tables
 
 
-def trained_in_full(model: Any, spec: Spec) -> list[Tensor]:
+def trained_in_full(model: Any, body: nn.Module, spec: Spec) -> list[Tensor]:
     """Before model.freeze has had its say."""
     named = dict(model.named_parameters(remove_duplicate=False))
     if spec.adapter_type == "none" and not spec.model.train:
@@ -20,10 +21,20 @@ def trained_in_full(model: Any, spec: Spec) -> list[Tensor]:
     if spec.adapter_type != "none":
         chosen += segment_tables(model)
     if spec.adapter.train_embeddings:
-        norms = [module for module in model.modules() if "norm" in type(module).__name__.lower()]
-        for module in (model.get_input_embeddings(), model.get_output_embeddings(), *norms):
+        norms = [module for module in body.modules() if "norm" in type(module).__name__.lower()]
+        for module in (*token_tables(model), *norms):
             chosen += module.parameters(recurse=False)
     return chosen
+
+
+def always_trained(model: Any, modules: Sequence[str], freeze: Sequence[str]) -> list[Tensor]:
+    """A new head or projector. Frozen, it would stay random."""
+    named = dict(model.named_parameters())
+    inside = tuple(f"{module}." for module in modules)
+    for part in freeze:
+        if (names := [name for name in named if part in name]) and all(name.startswith(inside) for name in names):
+            raise InputError(f"model.freeze: {part} is new in this model, and so has to train")
+    return [weight for name, weight in named.items() if name.startswith(inside)]
 
 
 def matching(parts: Sequence[str], named: Mapping[str, Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Deals a step's rows out to processes and micro-batches. However they are dealt, the step is the same."""
 
-import math
 from collections.abc import Sequence
 
 
@@ -15,16 +14,14 @@ def share(lengths: Sequence[int], rank: int, processes: int) -> list[int]:
     return mine
 
 
-def micro_batches(
-    rows: Sequence[int], lengths: Sequence[int], budget: int, padded: bool, longest_shared: float = math.inf
-) -> list[list[int]]:
-    """Put each row, longest first, in the first micro-batch with room. A row over either limit goes alone."""
+def micro_batches(rows: Sequence[int], lengths: Sequence[int], budget: int, padded: bool) -> list[list[int]]:
+    """Put each row, longest first, in the first micro-batch with room. A row over the budget goes alone."""
     batches: list[list[int]] = []
     used: list[int] = []
     for row in rows:
         for index, batch in enumerate(batches):
             cost = lengths[batch[0] if padded else row]
-            if used[index] + cost <= budget and lengths[batch[0]] <= longest_shared:
+            if used[index] + cost <= budget:
                 batch.append(row)
                 used[index] += cost
                 break

@@ -5,31 +5,26 @@ import json
 import logging
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import islice
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import datasets
-import numpy as np
-from datasets.arrow_writer import ArrowWriter
 
 from kubetune_api.errors import InputError
-from kubetune_api.spec.data import Columns
-from kubetune_trainer.data.columns import find_columns
-from kubetune_trainer.data.rows import UNTRAINED, Row
+from kubetune_trainer.data.blocks import blocks
+from kubetune_trainer.data.encoder import Encoder
+from kubetune_trainer.data.examples import Example
+from kubetune_trainer.data.images import current_digest
+from kubetune_trainer.data.instructions import put_aside
+from kubetune_trainer.data.rows import Row
 from kubetune_trainer.data.sources import PinnedSource
+from kubetune_trainer.data.table import Table, write_table
+from kubetune_trainer.liveness import beat
 from kubetune_trainer.storage.staging import sync
-from kubetune_trainer.tasks import Encoder
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # Raise it whenever the same input would now give other tokens.
-_BATCH_ROWS = 512
-_TOKENS = datasets.List(datasets.Value("int32"))
-_FEATURES = datasets.Features(
-    input_ids=_TOKENS, labels=_TOKENS, length=datasets.Value("int32"), supervised=datasets.Value("int32")
-)
+_VERSION = 2  # Raise it whenever the same input would now give other tokens.
 
 
 @dataclass
@@ -38,56 +33,60 @@ class Counts:
     cut: int = 0
     """Rows that were longer than the limit, and still have something to train."""
     dropped: int = 0
-    """Rows that the limit left with nothing to train."""
+    """Rows that are empty, or that the limit left with nothing to train."""
+    with_images: int = 0
 
 
-def tokenised(source: PinnedSource, columns: Columns, encoder: Encoder) -> tuple[datasets.Dataset, Counts]:
-    identity = json.dumps([_VERSION, source.identity, columns.to_dict(), encoder.identity])
-    table = Path(
-        datasets.config.HF_DATASETS_CACHE, "kubetune", hashlib.sha256(identity.encode()).hexdigest() + ".arrow"
-    )
-    counts = table.with_suffix(".json")
-    if table.exists() and counts.exists():
+def tokenised(source: PinnedSource, encoder: Encoder, training: bool) -> tuple[Table, Counts]:
+    draws = training and encoder.instructions.vary
+    identity = json.dumps([_VERSION, source.identity, encoder.identity, draws])
+    path = Path(datasets.config.HF_DATASETS_CACHE, "kubetune", hashlib.sha256(identity.encode()).hexdigest() + ".arrow")
+    counts = path.with_suffix(".json")
+    if path.exists() and counts.exists() and _images_are_unchanged(Table([path]), source):
         log.info("%s: using cached tokens", source.name)
     else:
         log.info("%s: tokenising", source.name)
-        table.parent.mkdir(parents=True, exist_ok=True)
-        draft = table.with_suffix(f".{uuid.uuid4().hex}.partial")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft, counted = path.with_suffix(f".{uuid.uuid4().hex}.partial"), Counts()
         try:
-            counted = _write(draft, _encoded(source, columns, encoder), encoder.max_length)
-            _commit(draft, table)
+            rows = _encoded(source, encoder, draws, counted)
+            cut = (block for *_, block in blocks(((None, row) for row in rows), encoder.max_length))
+            write_table(draft, cut if encoder.joins_rows else rows)
+            _commit(draft, path)
             draft.write_text(json.dumps(asdict(counted)))
             _commit(draft, counts)
         finally:
             draft.unlink(missing_ok=True)
-    return datasets.Dataset.from_file(str(table)), Counts(**json.loads(counts.read_text()))
+    return Table([path]), Counts(**json.loads(counts.read_text()))
 
 
-def _encoded(source: PinnedSource, columns: Columns, encoder: Encoder) -> Iterator[Row]:
-    rows = source.rows(partial(find_columns, columns))
-    if not (batch := list(islice(rows, _BATCH_ROWS))):
+def _encoded(source: PinnedSource, encoder: Encoder, draws: bool, counts: Counts) -> Iterator[Row]:
+    """A row that will draw its instruction is kept if it has room for the longest."""
+    instruction = encoder.instructions.longest if draws else encoder.instructions.first
+
+    def instructed() -> Iterator[tuple[Example, Example]]:
+        for _, example in encoder.reader.examples(source):
+            yield example, encoder.instructions.applied(example, instruction)
+
+    for example, row in encoder.encode_all(instructed()):
+        counts.read += 1
+        counts.with_images += bool(example.images)
+        if row is None:
+            counts.dropped += 1
+        else:
+            counts.cut += row.cut
+            yield replace(row, untokenised=put_aside(example)) if draws else row
+    if not counts.read:
         raise InputError(f"{source.name} has no rows")
-    while batch:
-        yield from encoder.encode(batch, columns)
-        batch = list(islice(rows, _BATCH_ROWS))
 
 
-def _write(path: Path, rows: Iterator[Row], limit: int) -> Counts:
-    counts = Counts()
-    with ArrowWriter(features=_FEATURES, path=str(path)) as writer:
-        for row in rows:
-            input_ids, labels = row.input_ids[:limit], row.labels[:limit]
-            supervised = int(np.count_nonzero(labels != UNTRAINED))
-            counts.read += 1
-            if supervised:
-                counts.cut += len(row.input_ids) > limit
-                writer.write(
-                    {"input_ids": input_ids, "labels": labels, "length": len(labels), "supervised": supervised}
-                )
-            else:
-                counts.dropped += 1
-        writer.finalize()
-    return counts
+def _images_are_unchanged(table: Table, source: PinnedSource) -> bool:
+    """Image files are not in the key, since only reading the source tells which they are."""
+    for name, digest in table.image_files().items():
+        beat()
+        if current_digest(source.manifest, name) != digest:
+            return False
+    return True
 
 
 def _commit(draft: Path, final: Path) -> None:

@@ -1,33 +1,45 @@
 """Finds the columns that hold a row's parts."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from kubetune_api.errors import InputError
 from kubetune_api.spec.data import Columns
 
+_CONVERSATION = ("messages", "conversations")
+_PROMPT, _COMPLETION = ("prompt", "instruction", "input"), ("completion", "output")
+
 
 @dataclass(frozen=True)
 class Found:
-    """Either `messages`, or `prompt` and `completion`."""
+    """The column of each part that a row has."""
 
     messages: str | None = None
-    prompt: str = ""
-    completion: str = ""
+    prompt: str | None = None
     details: str | None = None
     """The `input` that goes with an `instruction`."""
+    replies: tuple[str, ...] = ()
+    """The completion, or the chosen and the rejected one."""
     system: str | None = None
     tools: str | None = None
+    text: str | None = None
+    input_ids: str | None = None
+    label: str | None = None
+    forget: str | None = None
+    image: str | None = None
 
 
-@lru_cache(maxsize=256)
-def find_columns(wanted: Columns, header: tuple[str, ...]) -> Found:
-    """The columns that the job names, else the usual ones. Case and surrounding spaces do not matter."""
+@dataclass(frozen=True)
+class Header:
+    """A row's column names. Case and surrounding spaces do not matter."""
 
-    def find(*names: str) -> str | None:
+    names: tuple[str, ...]
+    wanted: Columns
+
+    def find(self, *names: str) -> str | None:
         for name in names:
-            matches = [column for column in header if column == name] or [
-                column for column in header if _plain(column) == _plain(name)
+            matches = [column for column in self.names if column == name] or [
+                column for column in self.names if _plain(column) == _plain(name)
             ]
             if len(matches) > 1:
                 raise InputError(f"there are {len(matches)} columns named {name}")
@@ -35,26 +47,73 @@ def find_columns(wanted: Columns, header: tuple[str, ...]) -> Found:
                 return matches[0]
         return None
 
-    def need(role: str, *usual: str) -> str:
-        named = getattr(wanted, role)
-        if column := find(named) if named else find(*usual):
+    def need(self, role: str, *usual: str, example: str = "{prompt: question, completion: answer}") -> str:
+        """The column that the job names, else one of the usual ones."""
+        named = getattr(self.wanted, role)
+        if column := self.find(named) if named else self.find(*usual):
             return column
-        present = ", ".join(repr(column[:40]) for column in header[:20]) or "none"
+        present = ", ".join(repr(column[:40]) for column in self.names[:20]) or "none"
         if named:
             raise InputError(f"there is no column {named!r} (columns.{role}). The columns are {present}")
-        raise InputError(
-            f"no column holds the {role}. The columns are {present}; "
-            "set data.columns, such as {prompt: question, completion: answer} or {messages: dialogue}"
-        )
+        raise InputError(f"no column holds the {role}. The columns are {present}; set data.columns, such as {example}")
 
-    system, tools = find("system"), find("tools")
-    conversation_names = ("messages", "conversations")
-    if wanted.messages or (not wanted.prompt and not wanted.completion and find(*conversation_names)):
-        return Found(messages=need("messages", *conversation_names), system=system, tools=tools)
-    prompt, completion = need("prompt", "prompt", "instruction", "input"), need("completion", "completion", "output")
-    details = find("input") if _plain(prompt) == "instruction" or not wanted.prompt else None
-    details = None if details in (prompt, completion) else details
-    return Found(prompt=prompt, completion=completion, details=details, system=system, tools=tools)
+
+Finder = Callable[[Header], Found]
+
+
+def find_text(header: Header) -> Found:
+    """A conversation, a prompt and its completion, token ids, or a document: the first that the row has."""
+    wanted = header.wanted
+    if wanted.text:
+        return Found(text=header.need("text"))
+    if wanted.messages or (not wanted.prompt and not wanted.completion and header.find(*_CONVERSATION)):
+        return _in_context(header, Found(messages=header.need("messages", *_CONVERSATION)))
+    if not (wanted.prompt or wanted.completion or (header.find(*_PROMPT) and header.find(*_COMPLETION))):
+        if input_ids := header.find("input_ids"):
+            return Found(input_ids=input_ids)
+        if (text := header.find("text")) and not header.find(*_PROMPT, *_COMPLETION):
+            return Found(text=text)
+    return _prompted(header, header.need("prompt", *_PROMPT), header.need("completion", *_COMPLETION))
+
+
+def find_document(header: Header) -> Found:
+    """As `find_text`, but a text column comes first."""
+    if header.wanted == Columns() and (text := header.find("text")):
+        return Found(text=text)
+    return find_text(header)
+
+
+def find_pair(header: Header) -> Found:
+    example = "{prompt: question, chosen: good, rejected: bad}"
+    replies = [header.need(role, role, example=example) for role in ("chosen", "rejected")]
+    # With no prompt, each side is a whole conversation.
+    has_prompt = header.wanted.prompt or header.find(*_PROMPT, "question")
+    return _prompted(header, header.need("prompt", *_PROMPT, "question") if has_prompt else None, *replies)
+
+
+def find_forgettable(header: Header) -> Found:
+    return replace(find_text(header), forget=header.need("forget") if header.wanted.forget else header.find("forget"))
+
+
+def find_labelled(header: Header) -> Found:
+    example, texts = "{text: review, label: stars}", ("text", "sentence", *_PROMPT)
+    label = header.need("label", "label", "category", "class", "labels", *_COMPLETION, example=example)
+    if not (header.wanted.text or header.find(*texts)) and (input_ids := header.find("input_ids")):
+        return Found(input_ids=input_ids, label=label)
+    return Found(prompt=header.need("text", *texts, example=example), label=label)
+
+
+def _prompted(header: Header, prompt: str | None, *replies: str) -> Found:
+    has_details = prompt and (_plain(prompt) == "instruction" or not header.wanted.prompt)
+    details = header.find("input") if has_details else None
+    details = None if details in (prompt, *replies) else details
+    return _in_context(header, Found(prompt=prompt, details=details, replies=replies))
+
+
+def _in_context(header: Header, found: Found) -> Found:
+    """A row may lack any of these, even an image column that the job names."""
+    image = header.find(header.wanted.image) if header.wanted.image else header.find("image", "images")
+    return replace(found, system=header.find("system"), tools=header.find("tools"), image=image)
 
 
 def _plain(name: str) -> str:

@@ -1,22 +1,42 @@
-"""Reads text formats. `datasets` would retype their cells: 007 to 7, NA to null, 2024-01-05 to a date."""
+"""Reads text formats. `datasets` would retype their cells: 007 to 7, NA to null, 2024-01-05 to a date.
+
+Each reader gives a row with its `Place`, and can start from any such place without reading what comes before.
+"""
 
 import csv
 import gzip
+import io
 import json
-from collections.abc import Callable, Iterator
-from itertools import chain
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, groupby, zip_longest
+from typing import Any, NamedTuple, Self, TextIO
 
 from kubetune_api.errors import InputError
+from kubetune_trainer.data.locations import Location
 
 MAX_ROW_CHARACTERS = 2**24
+TOO_LONG = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters"
+
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _QUOTING = 'Write a cell that starts with a quote as a spreadsheet does ("""Yes,"" she said."), or use JSONL'
 
-Located = tuple[str, Any]
-"""A row, after the words that say where it stands: `train.jsonl, line 3`."""
+HeaderCheck = Callable[[tuple[str, ...]], object]
+
+
+class Place(NamedTuple):
+    """Where a row starts in its file."""
+
+    number: int = 1
+    """Of its line, or of the row itself in a format that has no lines."""
+    offset: int = 0
+    """In bytes, once unzipped."""
+    target_offset: int = 0
+    """The same, in the second of two parallel files."""
+
+
+Placed = tuple[Place, Any]
 
 
 class Number(float):
@@ -30,49 +50,116 @@ class Number(float):
         return number
 
 
-def read_json(path: Path, name: str) -> Iterator[Located]:
-    """One JSON array of rows, or a row on each line."""
-    with _open(path) as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-        file.seek(0)
-        if is_array:
-            rows = _parse(file.read(), name, first_line=1)
-            yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-            return
-    for number, line in enumerate(_lines(path, name), 1):
+def is_json_array(file: Location) -> bool:
+    with _open(file) as text:
+        return text.read(4096).lstrip("\ufeff \t\r\n").startswith("[")
+
+
+def read_json_array(file: Location) -> Iterator[Placed]:
+    with _open(file) as text:
+        rows = _parse(text.read().removeprefix("\ufeff"), file.name, first_line=1)
+    return ((Place(number), row) for number, row in enumerate(rows, 1))
+
+
+def read_json_lines(file: Location, start: Place) -> Iterator[Placed]:
+    for place, line in read_lines(file, start):
         if line.strip():
-            yield f"{name}, line {number}", _parse(line.rstrip("\n"), name, first_line=number)
+            yield place, _parse(line.rstrip("\n"), file.name, first_line=place.number)
 
 
-def read_table(path: Path, name: str, check_header: Callable[[tuple[str, ...]], object]) -> Iterator[Located]:
+def read_table(file: Location, start: Place, check_header: HeaderCheck) -> Iterator[Placed]:
     """CSV or TSV. The header is the first line that `check_header` accepts, under whichever separator."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _lines(path, name)
-    header_line, separator, spaced, header = _find_header(lines, name, check_header)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-    where = f"{name}, line {header_line + 1}"
+    lines, places = read_lines(file, Place()), list[Place]()
+    separator, spaced, header = _find_header(lines, file.name, check_header)
+
+    def noting_places() -> Iterator[str]:
+        for place, line in read_lines(file, start) if start.offset else lines:
+            places.append(place)
+            yield line
+
+    def refusal(reason: str) -> InputError:
+        return InputError(f"{file.name}, line {places[0].number}: {reason}")
+
     try:
-        for cells in reader:
+        for cells in csv.reader(noting_places(), delimiter=separator, skipinitialspace=spaced, strict=True):
             if any(cell.strip() for cell in cells):
                 if len(cells) < len(header) or any(cells[len(header) :]):
-                    raise InputError(
-                        f"{where}: {len(cells)} cells, but the header has {len(header)}. "
+                    raise refusal(
+                        f"{len(cells)} cells, but the header has {len(header)}. "
                         f"A cell that holds {separator!r} or a line break needs double quotes"
                     )
                 if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise InputError(f"{where}: a quote at the start of a cell takes in the next row. {_QUOTING}")
-                yield where, dict(zip(header, cells, strict=False))
-            where = f"{name}, line {header_line + reader.line_num + 1}"
+                    raise refusal(f"a quote at the start of a cell takes in the next row. {_QUOTING}")
+                yield places[0], dict(zip(header, cells, strict=False))
+            places.clear()
     except csv.Error as error:
-        raise InputError(f"{where}: wrong quoting: {error}. {_QUOTING}") from None
+        raise refusal(f"wrong quoting: {error}. {_QUOTING}") from None
+
+
+def read_text(file: Location, start: Place, documents: str) -> Iterator[Placed]:
+    def document_of(placed: tuple[Place, str]) -> object:
+        place, line = placed
+        return {"lines": place, "paragraphs": line.isspace(), "files": None}[documents]
+
+    for _, lines in groupby(read_lines(file, start), document_of):
+        place, text = _joined(lines, file.name)
+        if text.strip():
+            yield place, {"text": text.strip("\n")}
+
+
+def read_parallel(source: Location, target: Location, start: Place) -> Iterator[Placed]:
+    pairs = zip_longest(read_lines(source, start), read_lines(target, Place(start.number, start.target_offset)))
+    for left, right in pairs:
+        if not any(side and side[1].strip() for side in (left, right)):
+            continue
+        if not (left and right):
+            longer, shorter = (source, target) if left else (target, source)
+            raise InputError(f"{longer.name}, line {(left or right)[0].number}: {shorter.name} has no such line")
+        row = {"prompt": left[1].rstrip("\n"), "completion": right[1].rstrip("\n")}
+        yield left[0]._replace(target_offset=right[0].offset), row
+
+
+def read_lines(file: Location, start: Place) -> Iterator[tuple[Place, str]]:
+    """Whatever ends a line in the file, a line feed ends it here."""
+    number, offset, _ = start
+    with _open(file, offset) as text:
+        while line := text.readline(MAX_ROW_CHARACTERS + 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{file.name}, line {number}: {TOO_LONG}")
+            try:
+                size = len(line.encode())
+            except UnicodeEncodeError:
+                raise InputError(f"{file.name}, line {number}: this is not UTF-8. Save the file as UTF-8") from None
+            content = line.rstrip("\r\n")
+            yield Place(number, offset), content.removeprefix("\ufeff") + "\n" * (content != line)
+            number, offset = number + 1, offset + size
+
+
+@contextmanager
+def _open(file: Location, offset: int = 0) -> Iterator[TextIO]:
+    with file.open() as stored:
+        content = gzip.GzipFile(fileobj=stored) if file.name.lower().endswith(".gz") else stored
+        content.seek(offset)
+        with io.TextIOWrapper(content, "utf-8", errors="surrogateescape", newline="") as text:
+            yield text
+
+
+def _joined(lines: Iterable[tuple[Place, str]], name: str) -> tuple[Place, str]:
+    first, text = None, io.StringIO()
+    for place, line in lines:
+        first = first or place
+        if text.write(line) and text.tell() > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name}, line {first.number}: {TOO_LONG}. Set this source's documents to lines")
+    return first or Place(), text.getvalue()
 
 
 def _find_header(
-    lines: Iterator[str], name: str, check: Callable[[tuple[str, ...]], object]
-) -> tuple[int, str, bool, tuple[str, ...]]:
-    """Its line, its separator, whether a space follows each separator, and its names."""
+    lines: Iterator[tuple[Place, str]], name: str, check: HeaderCheck
+) -> tuple[str, bool, tuple[str, ...]]:
+    """Its separator, whether a space follows each separator, and its names."""
     refusals = []
-    for number, line in zip(range(1, _MAX_TITLE_LINES + 1), lines, strict=False):
+    for number, (_, line) in zip(range(1, _MAX_TITLE_LINES + 1), lines, strict=False):
         for separator in _SEPARATORS:
             header = list(chain(*csv.reader([line], delimiter=separator, skipinitialspace=True)))
             while header and not header[-1].strip():
@@ -82,26 +169,8 @@ def _find_header(
             except InputError as refusal:
                 refusals.append((len(header), f"{name}, line {number}: {refusal}"))
             else:
-                return number, separator, 0 < line.count(separator) == line.count(f"{separator} "), tuple(header)
+                return separator, 0 < line.count(separator) == line.count(f"{separator} "), tuple(header)
     raise InputError(max(refusals, key=lambda refusal: refusal[0])[1] if refusals else f"{name} is empty")
-
-
-def _open(path: Path) -> Any:
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(
-        path, "rt", encoding="utf-8-sig", errors="surrogateescape"
-    )
-
-
-def _lines(path: Path, name: str) -> Iterator[str]:
-    with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise InputError(f"{name}, line {number}: a row may have at most {MAX_ROW_CHARACTERS:,} characters")
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{name}, line {number}: this is not UTF-8. Save the file as UTF-8") from None
-            yield line
 
 
 def _parse(text: str, name: str, first_line: int) -> Any:

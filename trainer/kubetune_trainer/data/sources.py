@@ -1,22 +1,55 @@
 """The raw rows of a source, whatever its kind."""
 
+import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from functools import cached_property, partial
+from itertools import count
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 import datasets
-import pyarrow.parquet
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs
-from kubetune_api.spec.data import Source
-from kubetune_trainer.data.files import Located, read_json, read_table
+from kubetune_api.spec.data import Columns, Source
+from kubetune_trainer.data import files, tables
+from kubetune_trainer.data.files import HeaderCheck, Place, Placed
+from kubetune_trainer.data.locations import SHARDS, Location, matches
 from kubetune_trainer.hub import loading
-from kubetune_trainer.inputs import dataset_key, source_files
+from kubetune_trainer.inputs import dataset_key
 
-HeaderCheck = Callable[[tuple[str, ...]], object]
+_TEXT_SUFFIXES = (".txt", ".text", ".md")
+_PACKED_SUFFIXES = (".gz", ".parquet")
+_USUAL_COMPRESSION = 3
+
+
+class Cursor(NamedTuple):
+    """Where a row stands in its source. Reading can start from there."""
+
+    row: int = 0
+    part: int = 0
+    place: Place = Place()
+
+
+@dataclass(frozen=True)
+class Record:
+    cursor: Cursor
+    where: str
+    """Such as `train.jsonl, line 3`."""
+    folder: str
+    """Where the paths that it holds start from."""
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A file, or a shard of a Hub dataset."""
+
+    name: str
+    unit: str
+    read: Callable[[Place], Iterator[Placed]]
 
 
 @dataclass(frozen=True)
@@ -24,65 +57,111 @@ class PinnedSource:
     source: Source
     manifest: Manifest
     inputs: Inputs
+    streamed: bool = False
 
     @property
     def name(self) -> str:
-        return str(self.source.path or self.source.dataset)
+        return self.source.dataset or " and ".join(self.source.paths)
+
+    @property
+    def columns(self) -> Columns:
+        """data.columns is for the sources that have columns."""
+        has_none = self.source.source or (self._files and all(_suffix(file) in _TEXT_SUFFIXES for file in self._files))
+        return self.source.columns or (Columns() if has_none else self.manifest.spec.data.columns)
 
     @property
     def identity(self) -> list[object]:
-        """Everything that decides which rows `rows` gives."""
-        if self.source.path:
-            files = source_files(self.manifest, self.source.path)
-            return [self.source.max_rows, *((_suffix(files[name]), self.inputs.fingerprints[name]) for name in files)]
-        return [self.source.to_dict(), self.inputs.dataset_commits[dataset_key(self.source)]]
+        """Everything that decides which rows `records` gives."""
+        settings = self.source.model_dump(exclude={"ratio", "columns"}) | self.columns.to_dict()
+        if self.source.dataset:
+            return [settings, self.inputs.dataset_commits[dataset_key(self.source)]]
+        return [settings, *((file.name, self.inputs.fingerprints[file.name]) for file in self._files)]
 
-    def rows(self, check_header: HeaderCheck) -> Iterator[Located]:
-        return islice(self._all_rows(check_header), self.source.max_rows)
+    @property
+    def size(self) -> int | None:
+        """About how many bytes of text it has, if that can be told without reading it."""
+        if self.source.dataset:
+            split = (self._dataset.info.splits or {}).get(self.source.split)
+            return split and split.num_bytes
+        parts = [part for file in self._files for part in (file.inside(SHARDS) if file.is_folder else [file])]
+        return sum(part.size * (_USUAL_COMPRESSION if part.name.endswith(_PACKED_SUFFIXES) else 1) for part in parts)
 
-    def _all_rows(self, check_header: HeaderCheck) -> Iterator[Located]:
-        source = self.source
-        if source.path:
-            for name, path in source_files(self.manifest, source.path).items():
-                with loading(f"{name} cannot be read"):
-                    yield from _read(path, name, check_header)
-        else:
-            commit = self.inputs.dataset_commits[dataset_key(source)]
-            with loading(f"{self.name}: this dataset cannot be loaded"):
-                dataset = datasets.load_dataset(source.dataset, source.subset, split=source.split, revision=commit)
-            yield from _numbered(dataset, self.name)
+    def records(self, check_header: HeaderCheck, start: Cursor) -> Iterator[Record]:
+        rows = count(start.row)
+        parts = self._parts()
+        for index in range(start.part, len(parts)):
+            with loading(f"{self.name} cannot be read"):
+                part = parts[index](check_header)
+            folder = "" if self.source.dataset else posixpath.dirname(part.name)
+            with loading(f"{part.name} cannot be read"):
+                for place, value in part.read(start.place if index == start.part else Place()):
+                    cursor = Cursor(next(rows), index, place)
+                    yield Record(cursor, f"{part.name}, {part.unit} {place.number}", folder, value)
+                    if cursor.row + 1 == self.source.max_rows:
+                        return
+
+    @cached_property
+    def _files(self) -> list[Location]:
+        return [file for path in self.source.paths for file in matches(self.manifest, path)]
+
+    @cached_property
+    def _dataset(self) -> Any:
+        source, commit = self.source, self.inputs.dataset_commits[dataset_key(self.source)]
+        with loading(f"{self.name}: this dataset cannot be loaded"):
+            return datasets.load_dataset(
+                source.dataset, source.subset, split=source.split, revision=commit, streaming=self.streamed
+            )
+
+    def _parts(self) -> list[Callable[[HeaderCheck], _Part]]:
+        """Each is opened only when its turn comes."""
+        if self.source.dataset:
+            return [
+                partial(self._hub_shard, index) for index in range(self._dataset.num_shards if self.streamed else 1)
+            ]
+        if self.source.source:
+            if len(self._files) != 2:
+                raise InputError(f"{self.name}: source and target are one file each")
+            source, target = self._files
+            return [lambda _: _Part(source.name, "line", partial(files.read_parallel, source, target))]
+        shards = [shard for file in self._files for shard in (_shards(file) if file.is_folder else [file])]
+        return [partial(self._file, shard) for shard in shards]
+
+    def _hub_shard(self, index: int, _: HeaderCheck) -> _Part:
+        if not self.streamed:
+            return _Part(self.name, "row", partial(tables.read_dataset, self._dataset))
+        shard = self._dataset.shard(self._dataset.num_shards, index)
+        return _Part(f"{self.name}, shard {index + 1}", "row", partial(tables.read_dataset, shard))
+
+    def _file(self, file: Location, check_header: HeaderCheck) -> _Part:
+        if (suffix := _suffix(file)) in _TEXT_SUFFIXES:
+            return _Part(file.name, "line", partial(files.read_text, file, documents=self.source.documents))
+        if self.source.documents != "paragraphs":
+            raise InputError(f"{file.name}: documents applies only to text files ({', '.join(_TEXT_SUFFIXES)})")
+        match suffix:
+            case ".jsonl" | ".ndjson" | ".json" if not files.is_json_array(file):
+                return _Part(file.name, "line", partial(files.read_json_lines, file))
+            case ".jsonl" | ".ndjson" | ".json" if not self.streamed:
+                return _Part(file.name, "row", lambda _: files.read_json_array(file))
+            case ".jsonl" | ".ndjson" | ".json":
+                raise InputError(f"{file.name} is one JSON array, which cannot be streamed. Save a row on each line")
+            case ".csv" | ".tsv":
+                return _Part(file.name, "line", partial(files.read_table, file, check_header=check_header))
+            case ".parquet":
+                return _Part(file.name, "row", partial(tables.read_parquet, file))
+            case ".arrow":
+                return _Part(file.name, "row", partial(tables.read_arrow, file))
+        raise InputError(f"{file.name}: expected a .jsonl, .json, .csv, .tsv, .parquet or .txt file")
 
 
-def _read(path: Path, name: str, check_header: HeaderCheck) -> Iterator[Located]:
-    if path.is_dir():
-        if (path / "dataset_dict.json").exists():
-            raise InputError(f"{name} holds several splits. Name the folder of one, such as {name}/train")
-        if not (path / "state.json").exists():
-            raise InputError(f"{name} is not a save_to_disk folder. For the files in it, use a glob: {name}/*.jsonl")
-        return _numbered(datasets.load_from_disk(str(path)), name)
-    match _suffix(path):
-        case ".jsonl" | ".ndjson" | ".json":
-            return read_json(path, name)
-        case ".csv" | ".tsv":
-            return read_table(path, name, check_header)
-        case ".parquet":
-            batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-            return _numbered((row for batch in batches for row in batch.to_pylist()), name)
-    raise InputError(f"{name}: expected a .jsonl, .json, .csv, .tsv or .parquet file")
+def _shards(folder: Location) -> list[Location]:
+    if folder.inside("dataset_dict.json"):
+        raise InputError(f"{folder.name} holds several splits. Name the folder of one, such as {folder.name}/train")
+    if not folder.inside("state.json"):
+        raise InputError(
+            f"{folder.name} is not a save_to_disk folder. For the files in it, use a glob: {folder.name}/*.jsonl"
+        )
+    return folder.inside(SHARDS)
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _numbered(rows: Iterator[dict[str, object]], name: str) -> Iterator[Located]:
-    return ((f"{name}, row {number}", _without_nulls(row)) for number, row in enumerate(rows, 1))
-
-
-def _without_nulls(value: object, depth: int = 0) -> object:
-    """Arrow gives each nested object every key that any other has, as null."""
-    if isinstance(value, list):
-        return [_without_nulls(item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None or not depth}
-    return value
+def _suffix(file: Location) -> str:
+    return PurePosixPath(file.name.lower().removesuffix(".gz")).suffix

@@ -1,56 +1,121 @@
-"""The training and validation rows of a job."""
+"""The training, validation and test rows of a job."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 
 from kubetune_api.errors import InputError
-from kubetune_api.manifest import Manifest
-from kubetune_api.records import Inputs
-from kubetune_trainer.data.cache import tokenised
+from kubetune_api.spec.data import SPLITS
+from kubetune_trainer.data.cache import Counts, tokenised
+from kubetune_trainer.data.encoder import Encoder
 from kubetune_trainer.data.rows import Rows
 from kubetune_trainer.data.sources import PinnedSource
 from kubetune_trainer.data.steps import permutation
-from kubetune_trainer.inputs import sources
-from kubetune_trainer.tasks import Encoder
+from kubetune_trainer.data.stream import Stream
+from kubetune_trainer.data.table import Table
+from kubetune_trainer.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Rows
+    train: Rows | Stream
     validation: Rows | None
+    test: Rows | None
+    groups: set[str]
+    """Those of all the rows in the training sources, held out or not, unless they are streamed."""
+    image_files: dict[str, str]
+    """The digest of each, unless it is streamed."""
+
+    def count_groups(self) -> Counter[str]:
+        """Of the rows that an epoch trains on. It reads a stream through."""
+        groups = self.train.groups if isinstance(self.train, Rows) else (row.group for row in self.train.in_order())
+        return Counter(dict.fromkeys(self.groups, 0) | Counter(groups))
 
 
-def load_splits(manifest: Manifest, inputs: Inputs, encoder: Encoder) -> Splits:
-    data = manifest.spec.data
-    train = _load(manifest, inputs, encoder, "train")
-    if not data.validation_fraction:
-        return Splits(train, _load(manifest, inputs, encoder, "validation") if data.validation else None)
-    held_out = max(1, round(data.validation_fraction * len(train)))
-    if held_out >= len(train):
-        raise InputError(f"data.validationFraction leaves none of the {len(train)} rows to train on")
-    order = permutation(len(train), manifest.spec.training.seed, "validation")
-    return Splits(train.select(np.sort(order[held_out:])), train.select(np.sort(order[:held_out])))
+def sources_of(encoder: Encoder, split: str) -> list[PinnedSource]:
+    manifest, inputs = encoder.base.manifest, encoder.base.inputs
+    streamed = manifest.spec.data.streaming and split == "train"
+    return [PinnedSource(source, manifest, inputs, streamed) for source in getattr(manifest.spec.data, split)]
 
 
-def _load(manifest: Manifest, inputs: Inputs, encoder: Encoder, split: str) -> Rows:
-    tables = []
-    for _, source in sources(manifest, split):
-        pinned = PinnedSource(source, manifest, inputs)
-        table, counts = tokenised(pinned, source.columns or manifest.spec.data.columns, encoder)
+def load_splits(encoder: Encoder) -> Splits:
+    data = encoder.base.manifest.spec.data
+    tables = {split: _load(encoder, split) for split in SPLITS if not (data.streaming and split == "train")}
+    train, validation, test = (_joined(tables.get(split, [])) for split in SPLITS)
+    groups = set(train.groups) if train else set()
+    if train and data.validation_fraction:
+        train, validation = _hold_out(train, encoder, "validation", data.validation_fraction)
+    if validation and data.test_fraction:
+        validation, test = _hold_out(validation, encoder, "test", data.test_fraction)
+    images = {
+        name: digest for some in tables.values() for table in some for name, digest in table.image_files().items()
+    }
+    mix = _mixed(train, tables["train"], encoder) if train else Stream(sources_of(encoder, "train"), encoder)
+    return Splits(mix, validation, test, groups, images)
+
+
+def _load(encoder: Encoder, split: str) -> list[Table]:
+    tables, with_images = [], Counter[str | None]()
+    for source in sources_of(encoder, split):
+        table, counts = tokenised(source, encoder, training=split == "train")
+        _remark(source, table, counts, encoder)
         tables.append(table)
-        if bare := np.count_nonzero(table.data["supervised"].to_numpy() == 1):
-            log.warning("%s: %d rows train only one token. An empty completion teaches silence", pinned.name, bare)
-        if counts.cut or counts.dropped:
-            log.warning(
-                "%s: of %d rows, %d were cut at data.maxLength (%d tokens) and %d dropped with nothing left to train",
-                *(pinned.name, counts.read, counts.cut, encoder.max_length, counts.dropped),
-            )
-    if not any(len(table) for table in tables):
-        raise InputError(
-            f"data.{split}: no row has anything to train in its first {encoder.max_length} tokens. Raise data.maxLength"
+        with_images[source.columns.image] += counts.with_images
+    if split == "train" and (unused := [column for column, rows in with_images.items() if column and not rows]):
+        raise InputError(f"data.train: no row has an image in the column {unused[0]!r} (columns.image)")
+    if tables and not any(map(len, tables)):
+        raise InputError(f"data.{split}: {encoder.why_nothing_is_left}")
+    return tables
+
+
+def _remark(source: PinnedSource, table: Table, counts: Counts, encoder: Encoder) -> None:
+    if encoder.base.vision:
+        level = logging.INFO if counts.with_images else logging.WARNING
+        log.log(level, "%s: %d of %d rows have images", source.name, counts.with_images, counts.read)
+    if encoder.joins_rows and not len(table):
+        log.warning("%s has too few tokens for one block, and is left out", source.name)
+    if len(table) and (bare := np.count_nonzero(table.rows().supervised == 1)):
+        log.warning("%s: %d rows train only one token. An empty completion teaches silence", source.name, bare)
+    if not encoder.joins_rows and (counts.cut or counts.dropped):
+        log.warning(
+            "%s: of %d rows, %d were cut at data.maxLength (%d tokens) and %d dropped with nothing left to train",
+            *(source.name, counts.read, counts.cut, encoder.max_length, counts.dropped),
         )
-    return Rows.of(tables)
+
+
+def _joined(tables: list[Table]) -> Rows | None:
+    return Table([path for table in tables for path in table.paths]).rows() if tables else None
+
+
+def _hold_out(rows: Rows, encoder: Encoder, split: str, fraction: float) -> tuple[Rows, Rows]:
+    """What is left, and what is held out. Blocks are held out in one stretch, since a document may span several."""
+    count, seed = max(1, round(fraction * len(rows))), encoder.base.manifest.spec.training.seed
+    if count >= len(rows):
+        use = "train" if split == "validation" else "validate"
+        raise InputError(f"data.{split}Fraction leaves none of the {len(rows)} rows to {use} on")
+    if encoder.joins_rows:
+        order = np.roll(np.arange(len(rows)), -(derive_seed(seed, split) % (len(rows) - count + 1)))
+    else:
+        order = permutation(len(rows), seed, split)
+    return rows.select(np.sort(order[count:])), rows.select(np.sort(order[:count]))
+
+
+def _mixed(rows: Rows, tables: list[Table], encoder: Encoder) -> Rows:
+    """Each source enters `ratio` times over: whole copies, and then a sample."""
+    spec = encoder.base.manifest.spec
+    if all(source.ratio == 1 for source in spec.data.train):
+        return rows
+    ends = np.searchsorted(rows.positions, np.cumsum([len(table) for table in tables]))
+    mix = []
+    for index, (source, own) in enumerate(zip(spec.data.train, np.split(np.arange(len(rows)), ends), strict=False)):
+        copies, part = divmod(Decimal(str(source.ratio)), 1)
+        sample = permutation(len(own), spec.training.seed, "ratio", index)[: int(part * len(own))]
+        if len(own) and not (copies or len(sample)):
+            raise InputError(f"data.train[{index}].ratio: {source.ratio} of {len(own)} rows is no row")
+        mix += [*[own] * int(copies), own[np.sort(sample)]]
+    return rows.select(np.concatenate(mix))

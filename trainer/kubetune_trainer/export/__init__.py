@@ -13,6 +13,7 @@ from kubetune_api.manifest import load_manifest
 from kubetune_trainer.export.writer import Export
 from kubetune_trainer.inputs import require_same_model
 from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.storage.rundir import ADAPTER, JOB, MODEL, RunDirectory
 from kubetune_trainer.storage.seal import find_damage
 from kubetune_trainer.storage.staging import Staging, sync_tree
@@ -46,7 +47,7 @@ def export_checkpoint(directory: RunDirectory, step: int | None, output: Path) -
 
     manifest = load_manifest(directory / JOB)
     require_same_model(manifest, record)
-    export = Export(Base(manifest, record), directory, step)
+    export = Export(open_base(manifest, record), directory, step)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=output.parent, prefix=f".{output.name}."))

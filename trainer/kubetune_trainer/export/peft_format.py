@@ -14,7 +14,7 @@ from kubetune_trainer.adapters.stored import CONFIG, PREFIX, WEIGHTS
 
 
 @torch.no_grad()
-def write_peft_adapter(folder: Path, model: Any, adapter: Adapter, base: str, revision: str | None) -> None:
+def write_peft_adapter(folder: Path, model: Any, adapter: Adapter, task: str, base: str, revision: str | None) -> None:
     tensors = {
         f"{name}.{key}": tensor
         for name, layer in adapter.layers.items()
@@ -23,7 +23,7 @@ def write_peft_adapter(folder: Path, model: Any, adapter: Adapter, base: str, re
     whole_modules, beside = _trained_beside(model, adapter)
     first = next(iter(adapter.layers.values()))
     config = first.peft_config(adapter.layers) | {
-        "task_type": "CAUSAL_LM",
+        "task_type": task,
         "base_model_name_or_path": base,
         "revision": revision,
         "target_modules": _target_names(model, adapter),

@@ -11,7 +11,6 @@ from kubetune_trainer.adapters.stored import RECORD
 from kubetune_trainer.export.card import write_card
 from kubetune_trainer.export.peft_format import write_peft_adapter
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.model.serving import write_model, write_tokenizer
 from kubetune_trainer.storage.rundir import RunDirectory
 from kubetune_trainer.storage.seal import snapshot_under
 from kubetune_trainer.storage.state import load_weights
@@ -30,16 +29,17 @@ class Export:
     def write_adapter(self, folder: Path) -> None:
         folder.mkdir()
         base = (str(self._snapshot), None) if self._snapshot else (self._base.location, self._base.inputs.model_commit)
-        write_peft_adapter(folder, self._model, self._adapter, *base)
+        write_peft_adapter(folder, self._model, self._adapter, self._base.peft_task, *base)
         record = AdapterRecord(
             type=self._spec.adapter_type,
             run_id=run_id(self._spec),
             snapshot=self._snapshot_step,
             quantization=self._spec.model.quantization,
             merges=self._adapter.merges,
+            labels=list(self._base.inputs.labels or ()) or None,
         )
         (folder / RECORD).write_text(record.to_json(indent=2) + "\n")
-        write_tokenizer(folder, self._base)
+        self._base.save_preprocessing(folder)
 
     def write_merged(self, folder: Path) -> None:
         """This uses the model up."""
@@ -49,5 +49,5 @@ class Export:
         self._adapter.merge_into(self._model, dtype)
         roles = [f"{role}_id" for role in self._spec.model.special_tokens]
         self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
-        write_model(folder, self._model, self._base)
+        self._base.save(folder, self._model)
         write_card(folder, self._spec, self._base, self._step)

@@ -1,4 +1,4 @@
-"""Attention over rows laid end to end, each attending only to itself. It plugs into transformers' public registries."""
+"""Attention that treats each row apart, whether rows lie end to end or are padded."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from kubetune_trainer.model.dropout import Layout, seed_device
 from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi
 
 ROW_ATTENTION = "kubetune_rows"
+PADDED_ATTENTION = "kubetune_padded"
 
 
 def _attend(
@@ -64,5 +65,23 @@ def _window(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) 
     return local_size
 
 
+def _attend_padded(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, layout: Layout, **options: Any
+) -> tuple[Tensor, None]:
+    """The stock attention, called a row at a time where it draws dropout."""
+    stock = AttentionInterface()["sdpa"]
+    if not options.get("dropout"):
+        return stock(module, query, key, value, mask, **options)[0], None
+    outputs = []
+    for row, (length, seed) in enumerate(zip(layout.lengths, layout.seeds, strict=True)):
+        seed_device(query.device, seed, layout.names[module])
+        own = (tensor[row, None, :, :length] for tensor in (query, key, value))
+        own_mask = None if mask is None else mask.expand(len(query), -1, -1, -1)[row, None, :, :length, :length]
+        outputs.append(stock(module, *own, own_mask, **options)[0][0])
+    return nn.utils.rnn.pad_sequence(outputs, batch_first=True), None
+
+
+AttentionInterface.register(PADDED_ATTENTION, _attend_padded)
+AttentionMaskInterface.register(PADDED_ATTENTION, AttentionMaskInterface()["sdpa"])
 AttentionInterface.register(ROW_ATTENTION, _attend)
 AttentionMaskInterface.register(ROW_ATTENTION, _window)

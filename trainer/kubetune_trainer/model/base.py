@@ -3,45 +3,63 @@
 import copy
 import hashlib
 import json
+import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs
 from kubetune_api.spec.data import DEFAULT_MAX_LENGTH
-from kubetune_trainer.data.templates import choose_template
+from kubetune_trainer.data.templates import Template, choose_template
 from kubetune_trainer.hub import loading
 from kubetune_trainer.inputs import on_disk
-from kubetune_trainer.model.config import adjust_config, read_config
+from kubetune_trainer.model.config import adjust_config, takes_images
+from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.model.network import Network
 from kubetune_trainer.model.positions.config import choose_positions, complete_positions
-from kubetune_trainer.model.positions.scaling import length_limit
-from kubetune_trainer.model.tensors import load_over, read_tensors, under_own_names
+from kubetune_trainer.model.positions.modeling_positioned_llama import PositionedLlamaConfig
+from kubetune_trainer.model.positions.scaling import has_rope, length_limit
+from kubetune_trainer.model.serving import set_generation_config
+from kubetune_trainer.model.tensors import load_over, load_pretrained, read_tensors, under_own_names
+from kubetune_trainer.model.vision import Vision
 from kubetune_trainer.model.vocabulary import add_tokens, make_rows
 from kubetune_trainer.seeding import derive_seed
 
 
 class Base:
-    def __init__(self, manifest: Manifest, inputs: Inputs) -> None:
+    """A language model. `variants` has the other kinds, and `open_base`, which picks one."""
+
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    peft_task: ClassVar[str] = "CAUSAL_LM"
+    pipeline: ClassVar[str] = "text-generation"
+    vision: Vision | None = None
+
+    def __init__(self, manifest: Manifest, inputs: Inputs, config: Any) -> None:
+        """`config` is that of model.name, as it is stored."""
         self.manifest, self.inputs = manifest, inputs
         self._spec = spec = manifest.spec.model
         self.location = str(on_disk(manifest, spec.name) or spec.name)
         self._trust = {"trust_remote_code": spec.trust_remote_code}
-        config = read_config(spec, self.location, revision=inputs.model_commit, **self._trust)
         self.tokenizer = self._load_tokenizer(spec.tokenizer or spec.name)
-        added = add_tokens(self.tokenizer, spec)
-        self.config = adjust_config(choose_positions(config, spec), spec, self.tokenizer)
-        complete_positions(self.config, manifest.spec, self.tokenizer)
-        self.template = choose_template(manifest.spec.data.template, self.tokenizer)
+        added = self._add_tokens()
+        self.config = self._configure(config)
+        self.template = self._choose_template()
 
         stored_rows = int(self.config.get_text_config().vocab_size)
         self.vocabulary_size = max(stored_rows, added.stop) if added else stored_rows
         self.new_ids = range(min(added.start, stored_rows), added.stop) if added else range(0)
         """The tokens whose embedding rows have yet to be learned."""
+
+    @property
+    def could_take_images(self) -> bool:
+        """Whether this is the language model of a checkpoint that also has an image encoder."""
+        return self.vision is None and takes_images(self.config)
 
     @property
     def is_derived(self) -> bool:
@@ -52,12 +70,19 @@ class Base:
     @property
     def max_length(self) -> int:
         wanted = self.manifest.spec.data.max_length
-        limit = length_limit(self.config.get_text_config())
+        limit = self._length_limit()
         if not limit or not 0 < limit < wanted:
             return wanted
         if wanted != DEFAULT_MAX_LENGTH:
             raise InputError(f"data.maxLength is {wanted}, but the model takes at most {limit} tokens")
         return int(limit)
+
+    @property
+    def longest_input(self) -> float:
+        """Only a table of learned positions makes a model fail on inputs that are longer than it trained on."""
+        config = self.config.get_text_config()
+        is_relative = has_rope(config) or isinstance(config, PositionedLlamaConfig) or getattr(config, "alibi", False)
+        return math.inf if is_relative else self._length_limit() or math.inf
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
@@ -68,8 +93,8 @@ class Base:
     def load(self, snapshot: Path | None = None) -> Any:
         """The starting model, or a snapshot that has replaced it: frozen, on the CPU, in the type it is stored in."""
         if snapshot:
-            return AutoModelForCausalLM.from_pretrained(snapshot, dtype="auto", **self._trust).requires_grad_(False)
-        model = (self._random() if self._spec.from_scratch else self._pretrained()).requires_grad_(False)
+            return self.auto_class.from_pretrained(snapshot, dtype="auto", **self._trust).requires_grad_(False)
+        model = self._build().requires_grad_(False)
         if self.new_ids and not self._spec.from_scratch:
             make_rows(model, self.new_ids)
         if self._spec.weights:
@@ -78,35 +103,76 @@ class Base:
                 load_over(model, under_own_names(model, tensors), "model.weights")
         return model
 
+    def network(self, model: Any, dtype: torch.dtype) -> Network:
+        return Decoder(model, dtype, self.vision)
+
+    def body(self, model: Any) -> nn.Module:
+        """The part that an adapter goes on, unless the job names layers."""
+        whole: nn.Module = model
+        return whole
+
+    def new_modules(self, model: Any) -> list[str]:
+        """The names of the parts that model.name did not bring. They always train."""
+        return []
+
+    def save(self, folder: Path, model: Any) -> None:
+        set_generation_config(model, self.tokenizer, self.template.stop_token)
+        model.save_pretrained(folder)
+        self.save_preprocessing(folder)
+
+    def save_preprocessing(self, folder: Path) -> None:
+        """What makes of a prompt the tokens that training made of it."""
+        self._served_tokenizer().save_pretrained(folder)
+
+    def _served_tokenizer(self) -> Any:
+        tokenizer = copy.copy(self.tokenizer)
+        if self.template.name != "chat":
+            tokenizer.chat_template = self.template.jinja
+        return tokenizer
+
     def _load_tokenizer(self, name: str) -> Any:
         with loading(f"model.tokenizer: {name} has no tokenizer that loads"):
             location = str(on_disk(self.manifest, name) or name)
             tokenizer = AutoTokenizer.from_pretrained(location, revision=self.inputs.tokenizer_commit, **self._trust)
         if not tokenizer.is_fast or not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.tokenizer: {name} has no tokenizer that the tokenizers library can run")
-        if not tokenizer.eos_token and "eos_token" not in self._spec.special_tokens:
-            raise InputError(f"{name} has no end-of-sequence token. Give one in model.specialTokens.eos_token")
         return tokenizer
 
-    def _random(self) -> Any:
-        torch.default_generator.manual_seed(derive_seed(self.manifest.spec.training.seed, "weights"))
-        with loading("model.config: no model can be built from this config"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32, **self._trust)
+    def _add_tokens(self) -> range:
+        return add_tokens(self.tokenizer, self._spec)
 
-    def _pretrained(self) -> Any:
-        with loading(f"model.name: the weights of {self._spec.name} do not load"):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.location,
-                revision=self.inputs.model_commit,
-                config=copy.deepcopy(self.config),
-                dtype=torch.float32 if self._spec.weights else "auto",  # What is loaded over it must not be rounded.
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **self._trust,
-            )
-        if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
-            raise InputError(
-                f"model.name: {self._spec.name} has no weights that fit {len(absent)} tensors of the model, "
-                f"such as {absent[0]}. Check model.name and model.config"
-            )
-        return model
+    def _configure(self, stored: Any) -> Any:
+        config = adjust_config(choose_positions(stored, self._spec), self._spec, self.tokenizer)
+        complete_positions(config, self.manifest.spec, self.tokenizer)
+        return config
+
+    def _choose_template(self) -> Template:
+        if not self.tokenizer.eos_token:
+            name = self._spec.tokenizer or self._spec.name
+            raise InputError(f"{name} has no end-of-sequence token. Give one in model.specialTokens.eos_token")
+        return choose_template(self.manifest.spec.data.template, self.tokenizer, in_parts=self.vision is not None)
+
+    def _length_limit(self) -> int:
+        return length_limit(self.config.get_text_config())
+
+    def _build(self) -> Any:
+        return self._instantiate(self.auto_class, self.config)
+
+    def _instantiate(self, auto_class: Any, config: Any) -> Any:
+        torch.default_generator.manual_seed(derive_seed(self.manifest.spec.training.seed, "weights"))
+        if self._spec.from_scratch:
+            with loading("model.config: no model can be built from this config"):
+                return auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, **self._trust)
+        return load_pretrained(
+            auto_class,
+            self.location,
+            f"model.name: {self._spec.name}",
+            self._may_be_absent,
+            revision=self.inputs.model_commit,
+            config=copy.deepcopy(config),
+            dtype=torch.float32 if self._spec.weights else "auto",  # What is loaded over it must not be rounded.
+            **self._trust,
+        )
+
+    def _may_be_absent(self, model: Any) -> list[str]:
+        return []

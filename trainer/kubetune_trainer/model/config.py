@@ -4,7 +4,13 @@ import difflib
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from kubetune_api.errors import InputError
 from kubetune_api.spec.model import ModelSpec
@@ -15,6 +21,11 @@ _PRESETS = {
     "llama-250m": _LLAMA | {"hidden_size": 768, "intermediate_size": 2560, "num_attention_heads": 16},
     "llama-1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 5461, "num_attention_heads": 32},
 }
+_MAPPINGS = {
+    AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForImageTextToText: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForSequenceClassification: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+}
 
 
 def read_config(spec: ModelSpec, location: str, **options: Any) -> Any:
@@ -22,7 +33,8 @@ def read_config(spec: ModelSpec, location: str, **options: Any) -> Any:
         return AutoConfig.for_model("llama", **_PRESETS[spec.name])
     with loading(f"model.name: {spec.name} has no config that loads"):
         config = AutoConfig.from_pretrained(location, **options)
-    _require_trainable(config, spec.name)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.name: {spec.name} is stored quantised. Name the model that it was made from")
     return config
 
 
@@ -36,21 +48,21 @@ def adjust_config(config: Any, spec: ModelSpec, tokenizer: Any) -> Any:
         return _overridden(config, spec.config)
 
 
-def _require_trainable(config: Any, name: str) -> None:
-    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if getattr(config, "is_encoder_decoder", False) or not (
-        has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise InputError(f"model.name: {name} is a {config.model_type} model, not a causal language model")
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"model.name: {name} is stored quantised. Name the model that it was made from")
+def can_load(auto_class: Any, config: Any) -> bool:
+    has_own_code = auto_class.__name__ in (getattr(config, "auto_map", None) or {})
+    is_known = has_own_code or type(config) in _MAPPINGS[auto_class]
+    return is_known and not getattr(config, "is_encoder_decoder", False)
+
+
+def takes_images(config: Any) -> bool:
+    return can_load(AutoModelForImageTextToText, config)
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
     """A config built anew, so that the model's own checks see the overrides."""
     if not overrides:
         return config
-    values = _merged(
+    values = overlaid(
         config.to_dict(), {config.attribute_map.get(k, k): v for k, v in overrides.items()}, "model.config"
     )
     if values.get("layer_types") and "num_hidden_layers" in values:
@@ -65,14 +77,15 @@ def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
     return type(config).from_dict(values)
 
 
-def _merged(values: dict[str, Any], overrides: dict[str, Any], field: str) -> dict[str, Any]:
+def overlaid(values: dict[str, Any], overrides: dict[str, Any], field: str) -> dict[str, Any]:
+    """Settings with some of them replaced. One that is not among them is an error."""
     merged = dict(values)
     for key, value in overrides.items():
         if key not in values and not field.endswith("rope_parameters"):  # each kind of RoPE brings its own keys
             (nearest,) = difflib.get_close_matches(key, [str(known) for known in values], n=1, cutoff=0)
             raise InputError(f"{field}.{key}: the model has no such setting; the nearest one is {nearest}")
         if isinstance(value, dict) and isinstance(values.get(key), dict) and values[key]:
-            value = _merged(values[key], value, f"{field}.{key}")
+            value = overlaid(values[key], value, f"{field}.{key}")
         # A manifest cannot tell 0.0 from 0, and a config checks types.
         merged[key] = float(value) if type(value) is int and isinstance(values.get(key), float) else value
     return merged

@@ -1,5 +1,6 @@
 """Dropout that belongs to a row: a row draws the same masks in any micro-batch, on any process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,10 +11,21 @@ from kubetune_trainer.seeding import derive_seed
 
 @dataclass
 class Layout:
-    """The rows that lie end to end in the current forward pass."""
+    """The rows of the current forward pass."""
 
     lengths: list[int] = field(default_factory=list)
     seeds: list[int] = field(default_factory=list)
+    padded: bool = False
+    """Otherwise they lie end to end."""
+    names: dict[nn.Module, str] = field(default_factory=dict)
+
+    def parts(self, flat: Tensor) -> Sequence[Tensor]:
+        """Each row's view of [positions, width]; none where the positions are not the rows'."""
+        if not self.padded:
+            return flat.split(self.lengths) if len(flat) == sum(self.lengths) else ()
+        if len(flat) not in (len(self.lengths), len(self.lengths) * max(self.lengths)):  # pooled, or not yet
+            return ()
+        return [part[:length] for part, length in zip(flat.chunk(len(self.lengths)), self.lengths, strict=True)]
 
 
 def seed_device(device: torch.device, *parts: int | str) -> None:
@@ -27,17 +39,19 @@ class RowDropout(nn.Dropout):
         self._name, self._layout = name, layout
 
     def forward(self, input: Tensor) -> Tensor:
-        lengths = self._layout.lengths
-        if not self.training or input.shape[:-1].numel() != sum(lengths):
+        if not self.training:
+            return input
+        mask = input.new_zeros(input.shape[:-1].numel(), input.shape[-1])
+        if not (parts := self._layout.parts(mask)):
             return super().forward(input)
-        mask = input.new_empty(sum(lengths), input.shape[-1])
-        for part, seed in zip(mask.split(lengths), self._layout.seeds, strict=True):
+        for part, seed in zip(parts, self._layout.seeds, strict=True):
             seed_device(input.device, seed, self._name)
             part.bernoulli_(1 - self.p)
         return input * mask.view(input.shape) / (1 - self.p)
 
 
 def use_row_dropout(model: nn.Module, layout: Layout) -> None:
-    for name, module in list(model.named_modules()):
+    layout.names = {module: name for name, module in model.named_modules()}
+    for module, name in layout.names.items():
         if isinstance(module, nn.Dropout) and 0 < module.p < 1:
             model.set_submodule(name, RowDropout(module.p, name, layout).train(module.training))

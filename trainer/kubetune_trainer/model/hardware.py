@@ -59,7 +59,7 @@ def flops_per_token(model: Any) -> tuple[int, int]:
     def flops(weights: Iterable[torch.Tensor]) -> int:
         return sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)
 
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() or torch.nn.Identity()
     tables = [head, *(module for module in model.modules() if isinstance(module, torch.nn.Embedding))]
     looked_up = {id(weight) for table in tables for weight in table.parameters()}
     layers = flops(weight for weight in model.parameters() if id(weight) not in looked_up)

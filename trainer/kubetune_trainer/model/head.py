@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from kubetune_api.errors import InputError
 
@@ -27,7 +28,7 @@ class Head:
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """The summed loss. Only one chunk's logits exist at any time."""
-        size = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.layer.out_features)
+        size = self._chunk_size(hidden)
 
         def loss_of(chunk: Tensor, index: int) -> Tensor:
             wanted = targets[index * size : (index + 1) * size]
@@ -38,6 +39,18 @@ class Head:
         trained = [parameter for parameter in self.layer.parameters() if parameter.requires_grad]
         loss: Tensor = _ChunkedSum.apply(loss_of, size, hidden, *trained)
         return loss
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The loss at each position, for an objective that is no plain sum. Logits are recomputed rather than kept."""
+
+        def losses_of(chunk: Tensor, wanted: Tensor) -> Tensor:
+            return cross_entropy(self.logits(chunk), wanted, reduction="none")
+
+        chunks = zip(*(tensor.split(self._chunk_size(hidden)) for tensor in (hidden, targets)), strict=True)
+        return torch.cat([checkpoint(losses_of, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def _chunk_size(self, hidden: Tensor) -> int:
+        return max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.layer.out_features)
 
 
 class _ChunkedSum(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Named tensors, from files and into a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,25 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from kubetune_api.errors import DivergedError, InputError
+from kubetune_trainer.hub import loading
+
+
+def load_pretrained(
+    auto_class: Any, location: str, what: str, may_be_absent: Callable[[Any], list[str]], **options: Any
+) -> Any:
+    """transformers would make up any weight that the files lack. Here only the modules in `may_be_absent` get that."""
+    with loading(f"{what} has no weights that load"):
+        model, report = auto_class.from_pretrained(
+            location, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    spared = tuple(f"{name}." for name in may_be_absent(model))
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if needed := sorted(name for name in absent if not name.startswith(spared)):
+        raise InputError(
+            f"{what} has no weights that fit {len(needed)} tensors of the model, such as {needed[0]}. "
+            "Check that name, and model.config"
+        )
+    return model
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -16,12 +16,17 @@ def add_tokens(tokenizer: Any, spec: ModelSpec) -> range:
     return range(before, len(tokenizer))
 
 
+def token_tables(model: Any) -> list[Any]:
+    """The modules that have a row for each token: the embeddings, and the head unless the model is a classifier."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+
+
 @torch.no_grad()
 def make_rows(model: Any, ids: range) -> None:
     """Start each new row as the mean of the old ones, which barely moves the model's predictions. No table shrinks."""
     if ids.stop > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(ids.stop, mean_resizing=False)
         model.requires_grad_(False)
-    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for module in token_tables(model):
         for table in module.parameters():
             table[ids.start : ids.stop] = table[: ids.start].mean(0, dtype=torch.float32)

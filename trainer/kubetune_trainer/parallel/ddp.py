@@ -26,7 +26,8 @@ class DataParallel:
         self._buffer.zero_()
 
     def backward(self, loss: Tensor) -> None:
-        loss.backward()
+        if loss.requires_grad:  # It may not, as when only the image encoder trains and the rows have no image.
+            loss.backward()
         self._loss += loss.detach()
 
     def finish(self, max_norm: float) -> tuple[float, float]:

@@ -16,9 +16,10 @@ from kubetune_trainer.storage.staging import ATTEMPTS, Attempt, Staging
 
 JOB, RECORD, METRICS, RESULT = "job.yaml", "run.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, SNAPSHOTS, MODEL, ADAPTER = "checkpoints", "snapshots", "model", "adapter"
+IMAGES = "image-hashes.json"
 
 # In the order of removal: whatever a crash leaves of it is still a consistent run.
-_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, RECORD, JOB)
+_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, IMAGES, RECORD, JOB)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class RunDirectory:
         if record is None or record.run_id != run_id(manifest.spec) or not (self / JOB).exists():
             return None
         # Before the result is read: the first node may be claiming the run, and it removes the result first.
-        if load_manifest(self / JOB).spec.export != manifest.spec.export:
+        before, now = load_manifest(self / JOB).spec, manifest.spec
+        if (before.export, before.evaluation.early_stopping) != (now.export, now.evaluation.early_stopping):
             return None
         try:
             result = Result.model_validate_json((self / RESULT).read_bytes())
@@ -76,8 +78,8 @@ class RunDirectory:
             any((self / name).glob("*.safetensors")) for name in result.exports
         ):
             return None
-        now = inputs.fingerprints(manifest)  # Inputs may be gone by now, but must not have changed.
-        inputs.refuse_changes({name: old for name, old in record.fingerprints.items() if name in now}, now)
+        present = inputs.fingerprints(manifest)  # Inputs may be gone by now, but must not have changed.
+        inputs.refuse_changes({name: old for name, old in record.fingerprints.items() if name in present}, present)
         return result.model_copy(update={"exports": {name: str(self / name) for name in result.exports}})
 
     def claim(self, manifest: Manifest, attempt: Attempt, overwrite: bool) -> Staging:

@@ -13,10 +13,10 @@ _NAMES = {CHECKPOINTS: "checkpoint.json", SNAPSHOTS: "snapshot.json"}
 _NFS_CACHE_SECONDS = 90
 
 
-def write_seal(draft: Path, final: Path, run_id: str, step: int, snapshot: int | None) -> None:
+def write_seal(draft: Path, final: Path, seal: Seal) -> None:
+    """It fills in the files."""
     files = {str(path.relative_to(draft)): _checksum(path) for path in sorted(draft.rglob("*")) if path.is_file()}
-    seal = Seal(run_id=run_id, step=step, snapshot=snapshot, files=files)
-    (draft / _seal_of(final).name).write_text(seal.to_json(indent=2))
+    (draft / _seal_of(final).name).write_text(seal.model_copy(update={"files": files}).to_json(indent=2))
 
 
 def read_snapshot_seal(folder: Path) -> Seal | None:
@@ -44,6 +44,11 @@ def find_damage(directory: RunDirectory, run_id: str, step: int) -> str | None:
 def snapshot_under(directory: RunDirectory, step: int) -> int | None:
     seal = _read(_seal_of(directory.checkpoint(step)))
     return seal.snapshot if seal else None
+
+
+def best_behind(directory: RunDirectory, step: int) -> int | None:
+    seal = _read(_seal_of(directory.checkpoint(step)))
+    return seal.best if seal else None
 
 
 def visible(folder: Path) -> Path:

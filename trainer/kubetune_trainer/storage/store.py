@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kubetune_api.records import Seal
 from kubetune_trainer.storage.rundir import RunDirectory
-from kubetune_trainer.storage.seal import find_damage, snapshot_under, write_seal
+from kubetune_trainer.storage.seal import best_behind, find_damage, snapshot_under, write_seal
 from kubetune_trainer.storage.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -23,41 +24,49 @@ class Store:
     run_id: str
     keep: int
 
-    def save_checkpoint(self, step: int, snapshot: int | None, write: Writer) -> int:
+    def save_checkpoint(self, step: int, snapshot: int | None, best: int | None, write: Writer) -> int:
         """Returns its size in bytes."""
-        size = self._save(self.directory.checkpoint(step), step, snapshot, write)
+        seal = Seal(run_id=self.run_id, step=step, snapshot=snapshot, best=best, files={})
+        size = self._save(self.directory.checkpoint(step), seal, write)
         self._collect()
         return size
 
     def save_snapshot(self, step: int, write: Writer) -> None:
-        self._save(self.directory.snapshot(step), step, None, write)
+        self._save(self.directory.snapshot(step), Seal(run_id=self.run_id, step=step, files={}), write)
         self._collect(in_use=step)
 
-    def choose(self) -> tuple[int, int | None]:
-        """The step of the newest checkpoint that verifies, or 0, and of its snapshot. All that is newer is removed."""
+    def choose(self) -> tuple[int | None, int | None]:
+        """The step of the newest checkpoint that verifies, and of its snapshot. All that is newer is removed."""
         for step in reversed(self.directory.checkpoint_steps()):
-            if not (damage := find_damage(self.directory, self.run_id, step)):
-                break
+            if not (damage := self._damage(step)):
+                self._collect()
+                return step, snapshot_under(self.directory, step)
             log.warning("%s is damaged (%s); going back to what came before", self.directory.checkpoint(step), damage)
             self.staging.discard(self.directory.checkpoint(step))
-        else:
-            step = 0
         self._collect()
-        return step, snapshot_under(self.directory, step)
+        return None, None
 
-    def _save(self, final: Path, step: int, snapshot: int | None, write: Writer) -> int:
+    def _damage(self, step: int) -> str | None:
+        damage, best = find_damage(self.directory, self.run_id, step), best_behind(self.directory, step)
+        if not damage and best not in (None, step) and (damage := find_damage(self.directory, self.run_id, best or 0)):
+            return f"in its best checkpoint, of step {best}, {damage}"
+        return damage
+
+    def _save(self, final: Path, seal: Seal, write: Writer) -> int:
         with self.staging.publish(final) as draft:
             draft.mkdir()
             write(draft)
-            write_seal(draft, final, self.run_id, step, snapshot)
+            write_seal(draft, final, seal)
             return sum(path.stat().st_size for path in draft.iterdir())
 
     def _collect(self, in_use: int | None = None) -> None:
         """Checkpoints go first, so that none is ever left without its snapshot."""
         steps = self.directory.checkpoint_steps()
-        for step in steps[: -self.keep]:
-            self.staging.discard(self.directory.checkpoint(step))
-        needed = {in_use, *(snapshot_under(self.directory, step) for step in steps[-self.keep :])}
+        kept = {*steps[-self.keep :], *(best_behind(self.directory, step) for step in steps[-self.keep :])}
+        for step in steps:
+            if step not in kept:
+                self.staging.discard(self.directory.checkpoint(step))
+        needed = {in_use, *(snapshot_under(self.directory, step) for step in steps if step in kept)}
         for step in self.directory.snapshot_steps():
             if step not in needed:
                 self.staging.discard(self.directory.snapshot(step))

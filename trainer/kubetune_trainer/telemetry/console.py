@@ -15,6 +15,7 @@ from kubetune_trainer.telemetry.history import History
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 1
+_PROMPT_CHARACTERS = 200
 
 
 class ConsoleLog:
@@ -37,7 +38,9 @@ class ConsoleLog:
             case Merged(snapshot):
                 log.info("step %d: merged the adapter into %s", snapshot.step, snapshot.path)
             case EvaluationRecord():
-                log.info("step %d: %s loss %.4f over %d rows", event.step, event.split, event.loss, event.rows)
+                _log_evaluation(event)
+                if history.out_of_patience and event.split == "validation":
+                    log.info("step %d: the validation loss no longer falls, so training stops early", event.step)
             case Checkpointed(checkpoint):
                 log.info("step %d: saved %s", checkpoint.step, checkpoint.path)
 
@@ -48,9 +51,24 @@ class ConsoleLog:
     def _show(self, record: StepRecord, history: History) -> None:
         progress = history.progress()
         left = timedelta(seconds=progress.eta_seconds or 0)
-        figures = f"loss {record.loss:.4f}, {progress.tokens_per_second:,.0f} tokens/s, {left} left"
+        figures = (
+            f"loss {record.loss:.4f}{_own_figures(record)}, {progress.tokens_per_second:,.0f} tokens/s, {left} left"
+        )
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=record.step, description=figures)
         elif record.step == history.total_steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             log.info("step %d/%d: %s", record.step, history.total_steps, figures)
+
+
+def _log_evaluation(record: EvaluationRecord) -> None:
+    figures = f"loss {record.loss:.4f} over {record.rows} rows{_own_figures(record)}"
+    log.info("step %d: %s %s", record.step, record.split, figures)
+    for length, perplexity in (record.perplexity_by_length or {}).items():
+        log.info("  perplexity at %s tokens: %.4g", length, perplexity)
+    for sample in record.samples or ():  # As literals: the text must not be able to steer the terminal.
+        log.info("  %r -> %r", sample.prompt[-_PROMPT_CHARACTERS:], sample.generated)
+
+
+def _own_figures(record: StepRecord | EvaluationRecord) -> str:
+    return "".join(f", {name.replace('_', ' ')} {value:.4g}" for name, value in record.task_figures.items())

@@ -18,7 +18,7 @@ class MetricsFile:
         if isinstance(event, Started):
             # A new file for each attempt, opened before it has its name: a fenced attempt appends to nothing.
             with self._staging.publish(self._path) as draft:
-                self._file = draft.open("w", buffering=1)
+                self._file = draft.open("w", buffering=1, encoding="utf-8")
                 self._file.write(history.text())
         elif isinstance(event, StepRecord | EvaluationRecord) and self._file:
             self._staging.check()

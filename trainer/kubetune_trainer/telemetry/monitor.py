@@ -17,7 +17,12 @@ class Monitor:
         checkpoint = event.checkpoint if isinstance(event, Started | Checkpointed) else self.report.checkpoint
         snapshot = event.snapshot if isinstance(event, Started | Merged) else self.report.snapshot
         self.report = Report(
-            run_id=self.report.run_id, progress=history.progress(), checkpoint=checkpoint, snapshot=snapshot
+            run_id=self.report.run_id,
+            progress=history.progress(),
+            checkpoint=checkpoint,
+            snapshot=snapshot,
+            evaluations={split: record.figures for split, record in history.evaluations.items()} or None,
+            best_step=history.best_step,
         )
         for listener in self.listeners:
             listener.hear(event, history)

@@ -15,7 +15,7 @@ def log_plan(base: Base, model: Any, adapter: Adapter, total_steps: int) -> None
     spec, trained = base.manifest.spec, adapter.trained()
     count = sum(weight.numel() for weight in trained.values())
     log.info(f"{count:,} trainable parameters on a model of {model.num_parameters():,}; template {base.template.name}")
-    if spec.model.train or spec.model.freeze:
+    if spec.model.train or spec.model.freeze or base.vision:
         log.info("Trained: %s", summary(trained, 100))
         log.info("Frozen: %s", summary((name for name in dict(model.named_parameters()) if name not in trained), 100))
     if spec.adapter_type == "mora" and "alpha" in spec.adapter.changed():

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_trainer.model import hardware
-from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.model.network import Network
 from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
 from kubetune_trainer.telemetry.history import History
 
@@ -26,19 +26,29 @@ _GAUGES = {
     "checkpoint_timestamp_seconds": "When the last checkpoint was complete.",
     "eval_step": "Step of the last evaluation.",
     "eval_loss": "Loss of the last evaluation.",
-    "eval_perplexity": "Perplexity of the last evaluation.",
 }
+_TASK_FIGURES = {
+    "perplexity": "Perplexity",
+    "accuracy": "Accuracy",
+    "f1": "Macro F1",
+    "reward_margin": "Mean reward margin",
+    "reward_accuracy": "Share of pairs with a positive margin",
+    "forget_loss": "Loss on the forget rows",
+    "retain_loss": "Loss on the retain rows",
+}
+_GAUGES |= {f"train_{name}": f"{meaning} of the last step." for name, meaning in _TASK_FIGURES.items()}
+_GAUGES |= {f"eval_{name}": f"{meaning} of the last evaluation." for name, meaning in _TASK_FIGURES.items()}
 
 
 class PrometheusMetrics:
-    def __init__(self, registry: CollectorRegistry, decoder: Decoder, processes: int) -> None:
-        self._registry, self._device = registry, decoder.device
+    def __init__(self, registry: CollectorRegistry, network: Network, processes: int) -> None:
+        self._registry, self._device = registry, network.device
         self._gauges: dict[str, Gauge] = {}
         self._tokens = Counter("kubetune_train_tokens", "Tokens trained on by this attempt.", registry=registry)
         self._saves = Counter("kubetune_checkpoint_saves", "Checkpoints written by this attempt.", registry=registry)
         self._merges = Counter("kubetune_relora_merges", "ReLoRA merges in the whole run.", registry=registry)
-        self._flops = hardware.flops_per_token(decoder.model)
-        self._limit = processes * hardware.matmul_flops_per_second(decoder.device, decoder.dtype)
+        self._flops = hardware.flops_per_token(network.model)
+        self._limit = processes * hardware.matmul_flops_per_second(network.device, network.dtype)
 
     def hear(self, event: Event, history: History) -> None:
         match event:
@@ -59,11 +69,13 @@ class PrometheusMetrics:
                     train_tokens_per_second=event.tokens / event.seconds,
                     train_memory_peak_bytes=hardware.peak_memory_bytes(self._device),
                     train_model_flops_utilization_ratio=flops / event.seconds / self._limit,
+                    **{f"train_{name}": value for name, value in event.task_figures.items()},
                 )
             case Merged():
                 self._merges.inc()
-            case EvaluationRecord():
-                self._set(eval_step=event.step, eval_loss=event.loss, eval_perplexity=event.perplexity)
+            case EvaluationRecord(split="validation"):
+                self._set(eval_step=event.step, eval_loss=event.loss)
+                self._set(**{f"eval_{name}": value for name, value in event.task_figures.items()})
             case Checkpointed():
                 self._saves.inc()
                 self._set(

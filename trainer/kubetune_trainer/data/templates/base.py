@@ -12,6 +12,8 @@ class Piece:
 
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)
+    images: list[tuple[int, int]] = field(default_factory=list)
+    """The spans that stand for images."""
 
 
 class Template(Protocol):

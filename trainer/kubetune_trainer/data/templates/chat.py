@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 
 from kubetune_api.errors import InputError
-from kubetune_trainer.data.conversation import Conversation, Message
+from kubetune_trainer.data.conversation import IMAGE, Conversation, Message
 from kubetune_trainer.data.templates.base import Piece
 
 _MARKER = "kubetune0marker0f7c1"
@@ -25,10 +25,10 @@ class ChatTemplate:
     name = "chat"
     details_heading = "\n\n"
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, in_parts: bool = False) -> None:
         if not tokenizer.chat_template:
             raise InputError(f"data.template: the tokenizer has no chat template. {_ADVICE}")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._in_parts = tokenizer, in_parts
         self.first_ids: list[int] = []
         self.jinja: str = tokenizer.get_chat_template()
         tokens = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
@@ -70,10 +70,17 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], tools: list[Any] | None) -> str:
         template = _undated(self._tokenizer.get_chat_template(tools=tools))
+        if self._in_parts:
+            messages = [message | {"content": _parts(message["content"])} for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(messages, tools, chat_template=template, tokenize=False))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses the conversation: {error}") from None
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    texts = [text for text in re.split(f"({IMAGE})", content) if text] or [""]
+    return [{"type": "image"} if text == IMAGE else {"type": "text", "text": text} for text in texts]
 
 
 @cache

@@ -20,6 +20,12 @@ _JINJA = """\
 """
 
 
+def leading_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before every text."""
+    framed: list[int] = tokenizer.encode("a")
+    return framed[: framed.index(tokenizer.encode("a", add_special_tokens=False)[0])]
+
+
 class PlainTemplate:
     name = "plain"
     before = ""
@@ -29,8 +35,7 @@ class PlainTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self.stop_token: str = tokenizer.eos_token
         letter = tokenizer.encode("a", add_special_tokens=False)
-        framed = tokenizer.encode("a")
-        self.first_ids: list[int] = framed[: framed.index(letter[0])]
+        self.first_ids = leading_ids(tokenizer)
         # Tokenised alone, a prompt has the ids that it will have in generation. But a tokenizer that puts a space
         # before every text would then add one to the reply.
         self._joins_cleanly = tokenizer.decode(letter + letter) == "aa"

@@ -1,0 +1,103 @@
+"""Where data is: on a disk, or in object storage. The launcher uses this, so it loads no large library at once."""
+
+import glob
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from kubetune_api.errors import InputError
+from kubetune_api.manifest import Manifest
+from kubetune_trainer.storage.staging import ATTEMPTS
+
+S3 = "s3://"
+SHARDS = "data-*.arrow"
+"""The files of a save_to_disk folder that hold rows."""
+
+_SAMPLE_BYTES = 2**20
+
+
+class Location(Protocol):
+    """A file or a folder."""
+
+    @property
+    def name(self) -> str:
+        """As the manifest would write it."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def is_folder(self) -> bool: ...
+
+    def inside(self, pattern: str) -> list["Location"]: ...
+
+    def open(self) -> BinaryIO: ...
+
+    def fingerprint(self, sampled: bool = False) -> str:
+        """It changes when the content does. With `sampled`, only a few megabytes of each file are read."""
+
+
+def locate(manifest: Manifest, name: str) -> Location:
+    if name.startswith(S3):
+        from kubetune_trainer.data.s3 import Stored
+
+        return Stored(name)
+    return Local(name, manifest.locate(name))
+
+
+def matches(manifest: Manifest, pattern: str) -> list[Location]:
+    """What a name or a glob matches, in name order."""
+    if pattern.startswith(S3):
+        from kubetune_trainer.data.s3 import search
+
+        return list(search(pattern))
+    if manifest.locate(pattern).exists():
+        return [locate(manifest, pattern)]
+    names = glob.glob(os.path.expanduser(pattern), root_dir=manifest.base_dir, recursive=True)  # noqa: PTH111, PTH207
+    found = (Local(name, manifest.locate(name)) for name in sorted(names))
+    # A wide glob must not take a run's own metrics.jsonl for data.
+    return [file for file in found if not any((top / ATTEMPTS).is_dir() for top in file.path.parents)]
+
+
+@dataclass(frozen=True)
+class Local:
+    name: str
+    path: Path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    def inside(self, pattern: str) -> list[Location]:
+        return [Local(f"{self.name.rstrip('/')}/{path.name}", path) for path in sorted(self.path.glob(pattern))]
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            raise InputError(f"{self.path}: {error.strerror}") from None
+
+    def fingerprint(self, sampled: bool = False) -> str:
+        digest = hashlib.sha256()
+        for file in self.inside(SHARDS) if self.is_folder else [self]:
+            with file.open() as content:
+                if sampled:
+                    digest.update(b"%d %s" % (file.size, samples(content, file.size)))
+                else:
+                    hashlib.file_digest(content, lambda: digest)  # type: ignore[call-overload]
+        return digest.hexdigest()
+
+
+def samples(content: BinaryIO, size: int) -> bytes:
+    """A megabyte from each of eight places stands for a file that is too large to read at every start."""
+    taken = []
+    for offset in range(0, size, max(_SAMPLE_BYTES, size // 8)):
+        content.seek(offset)
+        taken.append(content.read(_SAMPLE_BYTES))
+    return b"".join(taken)

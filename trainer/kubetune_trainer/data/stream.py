@@ -1,0 +1,111 @@
+"""Training rows that are read as they are needed.
+
+The buffer is filled, shuffled and emptied, again and again. So its content follows from where reading stood when it
+was filled, and that is all that a checkpoint holds: a resume reads one buffer again, however long the run has been.
+"""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import count, islice
+from typing import NamedTuple
+
+from kubetune_api.base import Record
+from kubetune_api.errors import InputError
+from kubetune_trainer.data.blocks import blocks
+from kubetune_trainer.data.encoder import Encoder
+from kubetune_trainer.data.examples import Example
+from kubetune_trainer.data.rows import Row
+from kubetune_trainer.data.sources import Cursor, PinnedSource
+from kubetune_trainer.data.steps import permutation
+
+
+class Bookmark(NamedTuple):
+    """How far one source has been read in this epoch."""
+
+    copy: int = 0
+    """A source is read as many times over as its ratio says."""
+    cursor: Cursor = Cursor()
+    used: int = 0
+    """How much of the row at the cursor has been given: a number of its tokens."""
+    rows: int = 0
+    """Given, or passed over, in this copy."""
+    tokens: int = 0
+    """Given in this epoch."""
+
+
+class Position(Record):
+    epoch: int = 0
+    buffers: int = 0
+    """Emptied so far in this epoch."""
+    bookmarks: list[Bookmark]
+    """As they stood before the buffer was filled."""
+    taken: int = 0
+    """From the buffer."""
+
+
+class Stream:
+    def __init__(self, sources: list[PinnedSource], encoder: Encoder) -> None:
+        self._sources, self._encoder, self._spec = sources, encoder, encoder.base.manifest.spec
+        self.start = Position(bookmarks=[Bookmark()] * len(sources))
+
+    def shuffled(self, position: Position) -> Iterator[tuple[Row, Position]]:
+        """Without end: each row, with the position from which the rest follow."""
+        data, seed = self._spec.data, self._spec.training.seed
+        while True:
+            bookmarks = list(position.bookmarks)
+            rows = self._mixed(position.epoch, bookmarks, interleaved=data.shuffle)
+            while buffer := list(islice(rows, data.shuffle_buffer)):
+                order = permutation(len(buffer), seed, "buffer", position.epoch, position.buffers)
+                for taken in range(position.taken, len(buffer)):
+                    yield (
+                        buffer[order[taken] if data.shuffle else taken],
+                        position.model_copy(update={"taken": taken + 1}),
+                    )
+                position = Position(epoch=position.epoch, buffers=position.buffers + 1, bookmarks=list(bookmarks))
+                buffer.clear()
+            if not position.buffers:
+                raise InputError(f"data.train: {self._encoder.why_nothing_is_left}")
+            position = self.start.model_copy(update={"epoch": position.epoch + 1})
+
+    def in_order(self) -> Iterator[Row]:
+        """The first epoch, as the files have it."""
+        return self._mixed(0, list(self.start.bookmarks), interleaved=False)
+
+    def _mixed(self, epoch: int, bookmarks: list[Bookmark], interleaved: bool) -> Iterator[Row]:
+        """The rest of an epoch. It moves the bookmarks as it goes."""
+        readers = {index: self._read(epoch, index, bookmark) for index, bookmark in enumerate(bookmarks)}
+        amounts = self._amounts() if interleaved and len(readers) > 1 else None
+        while readers:
+            # The source that is furthest behind, so that all of them end at about the same time.
+            index = min(readers, key=lambda index: bookmarks[index].tokens / amounts[index] if amounts else index)
+            if given := next(readers[index], None):
+                row, bookmarks[index] = given
+                yield row
+            else:
+                del readers[index]
+
+    def _amounts(self) -> list[float]:
+        sizes = [source.size for source in self._sources]
+        unknown = max(size or 1 for size in sizes)
+        return [(size or unknown) * source.source.ratio for size, source in zip(sizes, self._sources, strict=True)]
+
+    def _read(self, epoch: int, index: int, mark: Bookmark) -> Iterator[tuple[Row, Bookmark]]:
+        ratio = Decimal(str(self._sources[index].source.ratio))
+        while (share := min(Decimal(1), ratio - mark.copy)) > 0:
+            for number, (cursor, used, row) in zip(count(mark.rows), self._rows(epoch, index, mark)):
+                if int((number + 1) * share) > int(number * share):  # Of a last, partial copy: evenly spaced rows.
+                    mark = Bookmark(mark.copy, cursor, used, number + 1, mark.tokens + row.length)
+                    yield row, mark
+            mark = Bookmark(mark.copy + 1, tokens=mark.tokens)
+
+    def _rows(self, epoch: int, index: int, mark: Bookmark) -> Iterator[tuple[Cursor, int, Row]]:
+        encoder, instructions = self._encoder, self._encoder.instructions
+
+        def instructed() -> Iterator[tuple[Cursor, Example]]:
+            for cursor, example in encoder.reader.examples(self._sources[index], mark.cursor):
+                yield cursor, instructions.applied(example, instructions.drawn(epoch, index, mark.copy, cursor.row))
+
+        encoded = encoder.encode_all(instructed())
+        if encoder.joins_rows:
+            return blocks(encoded, encoder.max_length, mark.used)
+        return ((cursor, row.length, row) for cursor, row in islice(encoded, bool(mark.used), None) if row)

@@ -1,0 +1,35 @@
+"""The kinds of model that a job can start from."""
+
+from kubetune_api.errors import InputError
+from kubetune_api.manifest import Manifest
+from kubetune_api.records import Inputs
+from kubetune_api.spec.tasks import IMAGE_TASKS
+from kubetune_trainer.inputs import on_disk
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.config import can_load, read_config, takes_images
+from kubetune_trainer.model.variants.assembled import AssembledBase
+from kubetune_trainer.model.variants.classifier import ClassifierBase
+from kubetune_trainer.model.variants.vision import VisionBase
+
+
+def open_base(manifest: Manifest, inputs: Inputs) -> Base:
+    spec, model = manifest.spec, manifest.spec.model
+    location = str(on_disk(manifest, model.name) or model.name)
+    config = read_config(model, location, revision=inputs.model_commit, trust_remote_code=model.trust_remote_code)
+    described = f"{model.name} is a {config.model_type} model"
+    asks_for_images = model.image_processor or any(columns.image for columns in spec.data.all_columns)
+
+    if model.vision_encoder:
+        if takes_images(config) or not can_load(Base.auto_class, config):
+            raise InputError(f"model.visionEncoder needs a language model with no image encoder, and {described}")
+        return AssembledBase(manifest, inputs, config)
+    # Some checkpoints, such as Gemma 3, also load as a language model alone. Text is better trained so.
+    if takes_images(config) and spec.task in IMAGE_TASKS and (asks_for_images or not can_load(Base.auto_class, config)):
+        return VisionBase(manifest, inputs, config)
+    if asks_for_images:
+        field = "model.imageProcessor" if model.image_processor else "data.columns.image"
+        raise InputError(f"{field}: {described}, which takes no images. model.visionEncoder can add an image encoder")
+    kind, wanted = (ClassifierBase, "classifier") if spec.task == "classify" else (Base, "causal language model")
+    if not can_load(kind.auto_class, config):
+        raise InputError(f"model.name: {described}, not a {wanted} that task {spec.task} can train")
+    return kind(manifest, inputs, config)

@@ -1,0 +1,60 @@
+"""A released vision-language model: an image encoder, a projector and a language model in one checkpoint."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from kubetune_trainer.data.templates import Template
+from kubetune_trainer.hub import loading
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.vision import Vision
+
+# Goes before a template that expects each message's content as text, so that it takes a list of parts too.
+_JOIN_PARTS = """\
+{%- set joined = namespace(messages=[], text='') -%}
+{%- for message in messages -%}
+  {%- set joined.text = message.content if message.content is string else '' -%}
+  {%- for part in (message.content or []) if message.content is not string -%}
+    {%- set joined.text = joined.text + (part.text if part.type == 'text' else TOKEN) -%}
+  {%- endfor -%}
+  {%- set joined.messages = joined.messages + [dict(message, content=joined.text)] -%}
+{%- endfor -%}
+{%- set messages = joined.messages -%}
+"""
+
+
+class VisionBase(Base):
+    auto_class = AutoModelForImageTextToText
+    pipeline = "image-text-to-text"
+    vision: Vision
+
+    def body(self, model: Any) -> nn.Module:
+        language_model: nn.Module = model.get_decoder()
+        return language_model
+
+    def save_preprocessing(self, folder: Path) -> None:
+        processor = copy.copy(self.vision.processor)
+        processor.tokenizer = self._served_tokenizer()
+        if self.template.name != "chat":
+            processor.tokenizer.chat_template = self._taking_parts(self.template.jinja)
+        processor.chat_template = processor.tokenizer.chat_template
+        processor.save_pretrained(folder)
+
+    def _choose_template(self) -> Template:
+        processor = self._load_processor()
+        processor.tokenizer = self.tokenizer
+        self.vision = Vision(processor, self.manifest)
+        own = self.tokenizer.chat_template and self._taking_parts(self.tokenizer.get_chat_template())
+        self.tokenizer.chat_template = processor.chat_template or own
+        return super()._choose_template()
+
+    def _load_processor(self) -> Any:
+        with loading(f"model.name: {self._spec.name} has no processor that loads"):
+            return AutoProcessor.from_pretrained(self.location, revision=self.inputs.model_commit, **self._trust)
+
+    def _taking_parts(self, template: str) -> str:
+        return _JOIN_PARTS.replace("TOKEN", json.dumps(self.vision.token)) + template

@@ -1,0 +1,119 @@
+"""Classification: the cross-entropy of each row's label, as a mean that is weighted by class."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from kubetune_api.errors import InputError
+from kubetune_api.records import LabelFigures
+from kubetune_trainer.data.conversation import Conversation
+from kubetune_trainer.data.encoder import Encoder
+from kubetune_trainer.data.examples import Example, Tokens, blaming
+from kubetune_trainer.data.rows import UNTRAINED, Row, Rows
+from kubetune_trainer.data.splits import Splits, sources_of
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.classifier import Classifier
+from kubetune_trainer.tasks.objective import Floats, Objective
+
+MAX_LABELS = 100_000
+_WEIGHTS = "training.classWeights"
+
+
+class TextEncoder(Encoder):
+    """The text as the tokenizer gives it to a served classifier: with its special tokens, and no template."""
+
+    def encode(self, examples: Sequence[Example]) -> list[Row | None]:
+        contents = [example.contents[0] for example in examples]
+        texts = [content.prompt if isinstance(content, Conversation) else "" for content in contents]
+        tokens = self.base.tokenizer(texts, truncation=True, max_length=self.max_length)
+        rows: list[Row | None] = []
+        for example, content, text, encoding in zip(examples, contents, texts, tokens.encodings, strict=True):
+            given = content.input_ids if isinstance(content, Tokens) else []
+            with blaming(example.where):
+                if not (given or text.strip()):
+                    raise InputError("the text is empty")
+                ids = self.checked(given[: self.max_length] or encoding.ids)
+            cut = len(given) > self.max_length or bool(encoding.overflowing)
+            rows.append(Row(ids, np.full_like(ids, UNTRAINED), group=example.group, cut=cut))
+        return rows
+
+
+def count_labels(encoder: Encoder, splits: Splits) -> dict[str, int]:
+    """The labels of the training sources, sorted. Every other use of a label must be one of them."""
+    labels = encoder.base.inputs.labels or dict(sorted(splits.count_groups().items()))
+    if not 2 <= len(labels) <= MAX_LABELS:
+        raise InputError(f"data.train has {len(labels):,} distinct labels; a classifier needs 2 to {MAX_LABELS:,}")
+    for split, rows in {"validation": splits.validation, "test": splits.test}.items():
+        if rows and not set(rows.groups) <= labels.keys():
+            sources = [*sources_of(encoder, "validation"), *sources_of(encoder, split)]
+            examples = (example for source in sources for _, example in encoder.reader.examples(source))
+            stranger = next(example for example in examples if example.group not in labels)
+            raise InputError(f"{stranger.where}: no training row has the label {stranger.group!r}")
+    _class_weights(encoder.base, labels)
+    return labels
+
+
+def _class_weights(base: Base, counts: dict[str, int]) -> dict[str, float]:
+    given = base.manifest.spec.training.class_weights or dict.fromkeys(counts, 1.0)
+    if given == "balanced":
+        if absent := [label for label, count in counts.items() if not count]:
+            raise InputError(f"{_WEIGHTS}: no row with the label {absent[0]!r} is left in training to balance")
+        total = sum(1 / count for count in counts.values())
+        return {label: 1 / count / total for label, count in counts.items()}
+    if unknown := sorted(given.keys() - counts.keys()):
+        raise InputError(f"{_WEIGHTS}: no training row has the label {unknown[0]!r}")
+    if missing := sorted(counts.keys() - given.keys()):
+        raise InputError(f"{_WEIGHTS}: the label {missing[0]!r} has no weight")
+    return given
+
+
+class ClassLoss(Objective[Classifier]):
+    def __init__(self, base: Base) -> None:
+        super().__init__(base)
+        self._labels = list(base.inputs.labels or ())
+        self._ids = {label: index for index, label in enumerate(self._labels)}
+        self.class_weights = _class_weights(base, base.inputs.labels or {})
+
+    def weights(self, rows: Rows) -> Floats:
+        weights = np.array([self.class_weights[label] for label in rows.groups], dtype=np.float64)
+        return weights / float(weights.sum())
+
+    def loss(self, network: Classifier, rows: Sequence[Row], weights: Tensor) -> tuple[Tensor, Tensor]:
+        logits, smoothing = network.logits(rows), self.training.label_smoothing if network.model.training else 0.0
+        targets = torch.tensor([self._ids[row.group] for row in rows], device=network.device)
+        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        return losses.double() @ weights, logits.argmax(1)
+
+    def figures(self, rows: Rows, scores: Floats) -> dict[str, Any]:
+        return {"accuracy": np.mean(self._predicted(scores) == rows.groups)}
+
+    def report(self, rows: Rows, scores: Floats, loss: float) -> dict[str, Any]:
+        """No figure but the loss is weighted."""
+        predicted = self._predicted(scores)
+        pairs, truths, guesses = (
+            Counter(zip(rows.groups, predicted, strict=True)),
+            Counter(rows.groups),
+            Counter(predicted),
+        )
+        labels = {
+            label: LabelFigures(
+                precision=pairs[label, label] / max(1, guesses[label]),
+                recall=pairs[label, label] / max(1, truths[label]),
+                f1=2 * pairs[label, label] / (guesses[label] + truths[label]),
+                rows=truths[label],
+            )
+            for label in sorted(truths | guesses)
+        }
+        confusion: dict[str, dict[str, int]] = {}
+        for (truth, guess), count in sorted(pairs.items()):
+            confusion.setdefault(truth, {})[guess] = count
+        f1 = np.mean([figures.f1 for figures in labels.values()])
+        return self.figures(rows, scores) | {"f1": f1, "labels": labels, "confusion": confusion}
+
+    def _predicted(self, scores: Floats) -> Any:
+        return np.array(self._labels, dtype=object)[scores.astype(np.int64)]

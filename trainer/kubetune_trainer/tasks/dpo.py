@@ -1,0 +1,35 @@
+"""Direct preference optimisation: the mean over pairs of -ln sigmoid(margin)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from kubetune_trainer.data.rows import Row, Rows
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.decoder import Decoder
+from kubetune_trainer.tasks.likelihood import log_probabilities
+from kubetune_trainer.tasks.objective import Floats, Objective
+from kubetune_trainer.tasks.reference import Reference
+
+
+class PreferenceLoss(Objective[Decoder]):
+    reference: Reference
+
+    def __init__(self, base: Base) -> None:
+        super().__init__(base)
+        self.reference = Reference()
+
+    def weights(self, rows: Rows) -> Floats:
+        return np.full(len(rows), 1 / len(rows))
+
+    def loss(self, network: Decoder, rows: Sequence[Row], weights: Tensor) -> tuple[Tensor, Tensor]:
+        sides = [side for row in rows for side in row.sides]
+        gains = log_probabilities(network, sides) - self.reference.of(sides, network.device)
+        margins = self.training.beta * (gains[0::2] - gains[1::2])
+        return -logsigmoid(margins) @ weights, margins
+
+    def figures(self, rows: Rows, scores: Floats) -> dict[str, Any]:
+        return {"reward_margin": scores.mean(), "reward_accuracy": (scores > 0).mean()}

@@ -1,0 +1,43 @@
+"""The starting model's log-probabilities, for losses that compare the model with its starting self.
+
+They are computed before the first step and kept in every checkpoint. So there is no second model in memory, and no
+merge or resume can change them.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from kubetune_trainer.data.rows import Row
+
+_FILE = "reference.safetensors"
+
+
+class Reference:
+    def __init__(self, is_needed: Callable[[Row], bool] = lambda _: True) -> None:
+        self._is_needed = is_needed
+        self._known: dict[int, float] = {}
+
+    def lacks(self, row: Row) -> bool:
+        return self._is_needed(row) and any(side.key not in self._known for side in row.sides)
+
+    def note(self, row: Row, values: Sequence[float]) -> None:
+        for side, value in zip(row.sides, values, strict=False):
+            self._known.setdefault(side.key, value)
+
+    def of(self, sides: Sequence[Row], device: torch.device) -> Tensor:
+        """Zero where none is needed."""
+        values = [self._known[side.key] if self._is_needed(side) else 0.0 for side in sides]
+        return torch.tensor(values, dtype=torch.float64, device=device)
+
+    def save(self, folder: Path) -> None:
+        keys = sorted(self._known)
+        values = torch.tensor([self._known[key] for key in keys], dtype=torch.float64)
+        save_file({"keys": torch.tensor(keys, dtype=torch.int64), "values": values}, folder / _FILE)
+
+    def load(self, folder: Path) -> None:
+        saved = load_file(folder / _FILE)
+        self._known = dict(zip(saved["keys"].tolist(), saved["values"].tolist(), strict=True))
