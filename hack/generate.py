@@ -91,6 +91,8 @@ def _type(field: Schema) -> str:
         return ", ".join(f"`{value}`" for value in field["enum"])
     if "x-kubernetes-int-or-string" in field:
         return "quantity"
+    if "type" not in field:
+        return "string or map"
     if "items" in field:
         return f"list of {_type(field['items'])}"
     if "additionalProperties" in field:
