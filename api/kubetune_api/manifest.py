@@ -104,9 +104,13 @@ def _override(document: dict[str, Any], override: str) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML with kubectl's reading: 3e-4 is a number, 1.0 is 1, a date is text, and a key appears once."""
+    """PyYAML with kubectl's reading: 3e-4 is a number, 1.0 is 1, dates and 12:30 are text, a key appears once."""
 
-    def construct_number(self, node: yaml.ScalarNode) -> float:
+    def construct_number(self, node: yaml.ScalarNode) -> float | str:
+        if ":" in node.value:
+            return str(node.value)
+        if node.tag.endswith(":int"):
+            return int(self.construct_yaml_int(node))
         number = self.construct_yaml_float(node)
         return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
@@ -120,11 +124,14 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would read as a number."""
+    """Quotes the text that `_Loader` would read as a number, or kubectl as true or false."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:value", lambda loader, node: node.value)  # a bare =
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), "yYnN")
 yaml.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789", _Loader, _Dumper
 )

@@ -49,6 +49,13 @@ def test_numbers_and_dates_are_read_as_kubectl_reads_them(load):
     assert (spec.training.learning_rate, spec.training.max_steps, spec.model.revision) == (0.0003, 1000, "2024-01-05")
 
 
+@pytest.mark.parametrize("text", ["12:30", "1:30.5", "=", "y"])
+def test_a_bare_word_is_text_and_is_stored_in_quotes(load, text):
+    manifest = load(f"{JOB}    instruction: {text}")
+    assert manifest.spec.data.instruction == text
+    assert f"instruction: '{text}'" in manifest.to_yaml()
+
+
 def test_the_learning_rate_follows_the_adapter(load):
     changes = [(), ("adapter.type=none",), ("model.fromScratch=true",), ("model.fromScratch=true", "relora.every=5")]
     assert [load(JOB, *change).spec.value("training", "learningRate") for change in changes] == [2e-4, 2e-5, 2e-5, 2e-4]
