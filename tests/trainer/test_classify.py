@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 
+import datasets
 import peft
 import pytest
 import torch
@@ -91,6 +92,22 @@ def test_labels_stay_as_written(job, bert, tmp_path):
         [{"text": "a", "label": 7}, {"text": "b", "label": 10}], bert, task="classify", data={"train": sources}
     ).run()
     assert json.loads((run / "model/config.json").read_text())["label2id"] == {"007": 0, "10": 1, "7": 2}
+
+
+def stored(job, tmp_path, labels, kind):
+    features = datasets.Features(text=datasets.Value("string"), label=kind)
+    rows = datasets.Dataset.from_dict({"text": ["a"] * len(labels), "label": labels}, features)
+    rows.to_parquet(tmp_path / "rows.parquet")
+    return job(task="classify", data={"train": [{"path": "rows.parquet"}]}).encoded()[0]
+
+
+def test_a_stored_class_has_its_name_and_an_absent_one_is_no_class(job, tmp_path):
+    classes = datasets.ClassLabel(names=["spam", "ham"])
+    assert [row.group for row in stored(job, tmp_path, [1, 0], classes)] == ["ham", "spam"]
+    with pytest.raises(InputError, match="row 2: 'label' is -1, which is none of its classes"):
+        stored(job, tmp_path, [1, -1], classes)
+    with pytest.raises(InputError, match="row 2: 'label' must be text, but is null"):
+        stored(job, tmp_path, [1, float("nan")], datasets.Value("float64"))
 
 
 @pytest.mark.parametrize(

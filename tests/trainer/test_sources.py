@@ -49,6 +49,8 @@ FILES = {
     "spaced.csv": separated(", "),
     "clean.tsv": separated("\t"),
     "odd [name].csv": CSV,
+    "joined.csv": CSV.replace("NA,7", "\ufeffprompt,completion\nNA,7"),
+    "close title.csv": "My rows, 2024\n" + CSV,
 }
 
 
@@ -64,6 +66,29 @@ def test_parquet_and_save_to_disk(read, tmp_path):
     assert read("rows.parquet") == read("saved/train") == EXPECTED
     with pytest.raises(InputError, match="several splits"):
         read("saved")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("one.tsv", "text\na, b\n", "a, b"),
+        ("titled.csv", "My rows, 2024\n\ntext\na\n", "a"),
+        ("nested.csv", 'messages\n"[{""role"": ""assistant"", ""content"": 1.50}]"', "1.50"),
+    ],
+)
+def test_a_table_of_one_column(read, name, content, text):
+    assert read(name, content) == [f"<s>{text}</s>"]
+
+
+def test_values_that_datasets_stores_as_json_are_read_as_they_were_given(read, tmp_path):
+    """It does so with messages, or cells, that differ in shape."""
+    prompts = [[{"role": "user", "content": "a"}], [{"role": "user", "content": [{"type": "text", "text": "c"}]}]]
+    rows = [{"prompt": prompt, "completion": reply} for prompt, reply in zip(prompts, ["b", 7], strict=True)]
+    features = datasets.Features(prompt=datasets.List(datasets.Json()), completion=datasets.Json())
+    dataset = datasets.Dataset.from_list(rows, features)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    assert read("rows.parquet") == read("saved") == ["<s>ab</s>", "<s>c7</s>"]
 
 
 def test_a_glob_is_read_in_name_order_up_to_max_rows(read, tmp_path):
@@ -105,6 +130,7 @@ BAD_FILES = {
         "question;answer\na;b\n",
         "names.csv, line 1: no column holds the prompt. The columns are 'question'",
     ),
+    "kinds.csv": ("body,kind\na,note\nb,text\nc,note\n", "kinds.csv, line 1: no column holds the prompt"),
     "twice.csv": ("prompt,prompt,completion\na,b,c\n", "2 columns named prompt"),
     "broken.parquet": ("not parquet", "broken.parquet cannot be read"),
     "book.xlsx": ("", "book.xlsx: expected a .jsonl"),
@@ -122,6 +148,14 @@ def test_a_bad_file_is_named_with_its_line(read, name):
 def test_a_row_past_the_limit_is_refused(read):
     with pytest.raises(InputError, match="line 1: a row may have at most 16,777,216 characters"):
         read("huge.jsonl", json.dumps({"prompt": "a" * MAX_ROW_CHARACTERS, "completion": "b"}))
+
+
+def test_the_limit_is_on_the_whole_row_in_formats_without_lines(read, tmp_path):
+    rows = [ROWS[0], dict.fromkeys(["prompt", "completion"], "a" * (MAX_ROW_CHARACTERS // 2 + 1))]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "huge.parquet")
+    for name, content in {"huge.parquet": None, "huge.json": json.dumps(rows)}.items():
+        with pytest.raises(InputError, match=f"{name}, row 2: a row may have at most"):
+            read(name, content)
 
 
 def test_rows_that_the_limit_leaves_untrained_are_dropped_and_counted(job):

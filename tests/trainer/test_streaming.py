@@ -86,3 +86,11 @@ def test_a_bad_row_in_the_first_buffer_is_found_before_the_weights_load(job):
     log = this.start("--processes", 2).expect(2).err
     assert "train.jsonl, line 4" in log
     assert "Streamed rows" not in log
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "later.jsonl has no rows"), ('{"q": 1}', "later.jsonl, line 1")])
+def test_a_wrong_source_is_found_before_its_turn(job, tmp_path, content, message):
+    (tmp_path / "later.jsonl").write_text(content)
+    data = {"train": [{"path": "train.jsonl", "ratio": 1000}, {"path": "later.jsonl"}], "shuffle": False}
+    this = job(data=data | {"streaming": True}, training={"maxSteps": 1})
+    assert message in this.start().expect(2).err

@@ -1,11 +1,14 @@
 """Gradient ascent and NPO, against their formulas."""
 
+import json
 import math
 
+import datasets
 import pytest
 import torch
 
 from kubetune_api.errors import InputError
+from kubetune_trainer.preview import Preview
 from tests.support.jobs import GRADIENT_STEP, STEADY, sums, to_forget
 from tests.support.reference import assert_stepped_by_the_gradient, stock_model, stock_token_losses
 
@@ -75,3 +78,11 @@ def test_the_forget_loss_rises_while_the_retain_loss_holds(job):
         assert max(before["forgetLoss"], before["retainLoss"]) < 0.2
         assert after["forgetLoss"] > 1
         assert after["retainLoss"] < before["retainLoss"] + 0.1
+
+
+def test_preview_says_which_rows_are_forgotten(job, tmp_path):
+    """The first source has no forget column, and the second has classes whose numbers would say the opposite."""
+    features = datasets.Features(text=datasets.Value("string"), forget=datasets.ClassLabel(names=["yes", "no"]))
+    datasets.Dataset.from_dict({"text": ["a", "b"], "forget": [0, 1]}, features).to_parquet(tmp_path / "rows.parquet")
+    this = job([{"text": "c"}], task="ga", data={"train": [{"path": "train.jsonl"}, {"path": "rows.parquet"}]})
+    assert [json.loads(line)["forget"] for line in Preview(this.manifest).json_lines(None)] == [True, True, False]

@@ -131,6 +131,8 @@ def test_every_way_to_give_an_image_gives_the_same_row(job, vlm, tmp_path):
     [
         ({"image": "absent.png"}, r"line 1: .*absent\.png: No such file"),
         ({"image": "job.yaml"}, r"line 1: job\.yaml cannot be read: it is in no known format"),
+        ({"image": "job.yaml/a.png"}, r"line 1: .*a\.png: Not a directory"),
+        ({"image": "iVBOR" * 2000}, "line 1: .{400}: File name too long"),
         ({"image": "https://127.0.0.1/a.png"}, "line 1: an image must be a path"),
         ({"prompt": "<image><image>", "image": ROWS[1]["images"][0]}, "1 images, and its text has places for 2"),
         ({"prompt": "7" * 600, "image": ROWS[1]["images"][0]}, "Raise data.maxLength"),
@@ -139,6 +141,22 @@ def test_every_way_to_give_an_image_gives_the_same_row(job, vlm, tmp_path):
 def test_a_bad_image_is_named_with_its_line(job, vlm, row, message):
     with pytest.raises(InputError, match=message):
         job([{"prompt": "a", "completion": "b"} | row], vlm, data={"maxLength": 500}).encoded()
+
+
+def test_the_image_of_a_document_is_not_passed_over(job, vlm):
+    rows = [{"text": "a", "images": []}, {"text": "a", "images": ROWS[1]["images"]}]
+    with pytest.raises(InputError, match="line 2: a row with an image needs a prompt and a completion"):
+        job(rows, vlm).encoded()
+
+
+def test_a_misspelt_image_column_is_refused_in_a_stream(job, vlm):
+    def stream(column):
+        data = {"streaming": True, "columns": {"image": column}}
+        return job(ROWS, vlm, data=data, training={"maxSteps": 1}).splits().train
+
+    stream("images").check()
+    with pytest.raises(InputError, match="no row has an image in the column 'imgs'"):
+        stream("imgs").check()
 
 
 def test_a_language_model_refuses_an_image_column(job):

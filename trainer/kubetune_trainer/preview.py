@@ -11,9 +11,10 @@ from rich.text import Text
 
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec.data import SPLITS
+from kubetune_api.spec.tasks import UNLEARNING
 from kubetune_trainer import inputs
 from kubetune_trainer.data.feed import instructed
-from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED, Row, Rows
+from kubetune_trainer.data.rows import RETAIN, UNTRAINED, Row, Rows
 from kubetune_trainer.data.splits import load_splits
 from kubetune_trainer.data.steps import StepPlan
 from kubetune_trainer.data.stream import Stream
@@ -22,7 +23,6 @@ from kubetune_trainer.tasks import TASKS
 
 # A row must not be able to steer the terminal.
 _VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
-_FORGET = {FORGET: True, RETAIN: False}
 
 
 class Preview:
@@ -30,6 +30,8 @@ class Preview:
         self._spec, task = manifest.spec, TASKS[manifest.spec.task]
         self._encoder = task.encoder(open_base(manifest, inputs.pin(manifest)))
         self._splits = load_splits(self._encoder)
+        if isinstance(self._splits.train, Stream):
+            self._splits.train.check()
         self._labels = None if self._spec.data.streaming else task.labels(self._encoder, self._splits)
 
     def json_lines(self, limit: int | None) -> Iterator[str]:
@@ -37,8 +39,9 @@ class Preview:
             extras: dict[str, object] = {
                 "rejected": row.rejected and _tokens(row.rejected),
                 "images": len(row.images) or None,
+                "label": row.group if self._spec.task == "classify" else None,
+                "forget": row.group != RETAIN if self._spec.task in UNLEARNING else None,
             }
-            extras |= {"label": row.group} if self._spec.task == "classify" else {"forget": _FORGET.get(row.group)}
             yield json.dumps(_tokens(row) | {name: value for name, value in extras.items() if value is not None})
 
     def show(self, limit: int) -> None:

@@ -10,10 +10,10 @@ from kubetune_api.spec.data import SPLITS
 
 TaskName = Literal["sft", "pretrain", "classify", "dpo", "ga", "npo"]
 
-_UNLEARNING = ["ga", "npo"]
-IMAGE_TASKS = ["sft", "dpo", *_UNLEARNING]
+UNLEARNING = ["ga", "npo"]
+IMAGE_TASKS = ["sft", "dpo", *UNLEARNING]
 _GENERATING = [*IMAGE_TASKS, "pretrain"]
-_SINGLE_TEXT = ["sft", "pretrain", *_UNLEARNING]
+_SINGLE_TEXT = ["sft", "pretrain", *UNLEARNING]
 
 _COLUMNS = {
     "prompt": _GENERATING,
@@ -23,7 +23,7 @@ _COLUMNS = {
     "chosen": ["dpo"],
     "rejected": ["dpo"],
     "label": ["classify"],
-    "forget": _UNLEARNING,
+    "forget": UNLEARNING,
     "image": IMAGE_TASKS,
 }
 
@@ -50,10 +50,10 @@ TASK_RULES = (
     _only("data.template", _GENERATING, "'auto'"),
     _only("data.instruction", [*IMAGE_TASKS, "classify"]),
     _only("data.instructionFile", [*IMAGE_TASKS, "classify"]),
-    _only("data.trainOnPrompt", ["sft", *_UNLEARNING], "false"),
+    _only("data.trainOnPrompt", ["sft", *UNLEARNING], "false"),
     _only("training.labelSmoothing", ["sft", "pretrain", "classify"], "0.0"),
     _only("training.beta", ["dpo", "npo"], "0.1"),
-    _only("training.retainWeight", _UNLEARNING, "1.0"),
+    _only("training.retainWeight", UNLEARNING, "1.0"),
     _only("evaluation.samples", _GENERATING, "0"),
     _only("evaluation.lengths", ["pretrain"], "[]"),
     _only("evaluation.earlyStopping", ["sft", "pretrain", "classify", "dpo", "npo"], reason=": ga's loss has no floor"),

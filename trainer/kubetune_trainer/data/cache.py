@@ -24,7 +24,7 @@ from kubetune_trainer.storage.staging import sync
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2  # Raise it whenever the same input would now give other tokens.
+_VERSION = 3  # Raise it whenever the same input would now give other tokens.
 
 
 @dataclass

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from kubetune_api.errors import InputError
-from kubetune_trainer.data.files import MAX_ROW_CHARACTERS, TOO_LONG, Number
+from kubetune_trainer.data.files import MAX_ROW_CHARACTERS, TOO_LONG, Number, parse_json
 from kubetune_trainer.data.tables import NamedClass
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -29,7 +29,7 @@ def as_text(value: object, what: str) -> str:
 def as_list(value: object, what: str) -> list[Any]:
     """A table can only hold a list as JSON text."""
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = parse_json(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise InputError(f"{what!r} is text, but not a JSON list: {error.msg}") from None
     if not isinstance(value, list):
@@ -45,12 +45,16 @@ def as_integers(value: object, what: str) -> list[int]:
 
 
 def as_label(value: object, what: str) -> str:
-    if not (label := value.name if isinstance(value, NamedClass) else as_text(value, what).strip()):
+    if isinstance(value, NamedClass):
+        if value.name is None:
+            raise InputError(f"{what!r} is {value:d}, which is none of its classes: the row has no label")
+        return value.name
+    if not (label := as_text(value, what).strip()):
         raise InputError(f"{what!r} is empty")
     return label
 
 
 def as_boolean(value: object, what: str) -> bool:
-    if (word := as_text(value, what).strip().lower()) not in _TRUTH:
+    if (word := as_label(value, what).lower()) not in _TRUTH:
         raise InputError(f"{what!r} must be true or false, but is {word[:40]!r}")
     return _TRUTH[word]

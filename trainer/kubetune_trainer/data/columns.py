@@ -65,14 +65,14 @@ def find_text(header: Header) -> Found:
     """A conversation, a prompt and its completion, token ids, or a document: the first that the row has."""
     wanted = header.wanted
     if wanted.text:
-        return Found(text=header.need("text"))
+        return _document(header, header.need("text"))
     if wanted.messages or (not wanted.prompt and not wanted.completion and header.find(*_CONVERSATION)):
         return _in_context(header, Found(messages=header.need("messages", *_CONVERSATION)))
     if not (wanted.prompt or wanted.completion or (header.find(*_PROMPT) and header.find(*_COMPLETION))):
         if input_ids := header.find("input_ids"):
             return Found(input_ids=input_ids)
         if (text := header.find("text")) and not header.find(*_PROMPT, *_COMPLETION):
-            return Found(text=text)
+            return _document(header, text)
     return _prompted(header, header.need("prompt", *_PROMPT), header.need("completion", *_COMPLETION))
 
 
@@ -110,10 +110,17 @@ def _prompted(header: Header, prompt: str | None, *replies: str) -> Found:
     return _in_context(header, Found(prompt=prompt, details=details, replies=replies))
 
 
+def _document(header: Header, text: str) -> Found:
+    return Found(text=text, image=_image(header))
+
+
 def _in_context(header: Header, found: Found) -> Found:
-    """A row may lack any of these, even an image column that the job names."""
-    image = header.find(header.wanted.image) if header.wanted.image else header.find("image", "images")
-    return replace(found, system=header.find("system"), tools=header.find("tools"), image=image)
+    return replace(found, system=header.find("system"), tools=header.find("tools"), image=_image(header))
+
+
+def _image(header: Header) -> str | None:
+    """A row may lack it, even where the job names it."""
+    return header.find(header.wanted.image) if header.wanted.image else header.find("image", "images")
 
 
 def _plain(name: str) -> str:

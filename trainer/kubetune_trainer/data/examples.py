@@ -10,6 +10,7 @@ from kubetune_api.errors import InputError
 from kubetune_trainer.data.cells import as_boolean, as_integers, as_label, as_list, as_text
 from kubetune_trainer.data.columns import Finder, Found, Header
 from kubetune_trainer.data.conversation import IMAGE, Conversation, to_conversations
+from kubetune_trainer.data.files import MAX_ROW_CHARACTERS, TOO_LONG
 from kubetune_trainer.data.images import Image, find_image
 from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED
 from kubetune_trainer.data.sources import Cursor, PinnedSource, Record
@@ -36,7 +37,7 @@ class Example:
     @property
     def size(self) -> int:
         """Roughly, in bytes."""
-        return len(repr(self.contents)) + sum(len(image.content) for image in self.images)
+        return sum(map(_length, self.contents)) + sum(len(image.content) for image in self.images)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Reader:
                     raise InputError("a row must be an object with named fields")
                 found = find(tuple(name for name in row if name != "messages" or row[name] is not None))
                 example = self._example(record, found, source)
+                if max(map(_length, example.contents)) > MAX_ROW_CHARACTERS:
+                    raise InputError(TOO_LONG)
                 if grouped == (not example.group):
                     raise InputError("either every row of a source has a forget column, or none has")
             grouped = bool(example.group)
@@ -68,6 +71,8 @@ class Reader:
         if found.forget:
             group = FORGET if as_boolean(row[found.forget], found.forget) else RETAIN
         if found.text:
+            if self.takes_images and found.image and _listed(row[found.image]):
+                raise InputError(f"a row with an image needs a prompt and a completion, not only {found.text!r}")
             return Example(record.where, [as_text(row[found.text], found.text)], group)
         if found.input_ids:
             return Example(record.where, [_tokens(row, found.input_ids, labelled=not found.label)], group)
@@ -110,6 +115,12 @@ def blaming(where: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+def _length(content: Content) -> int:
+    if isinstance(content, Conversation):
+        return sum(len(message["content"]) for message in content.messages)
+    return len(content.input_ids if isinstance(content, Tokens) else content)
 
 
 def _listed(cell: object) -> list[Any]:

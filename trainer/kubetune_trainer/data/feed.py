@@ -97,6 +97,7 @@ class _Streamed:
 
     def check(self) -> None:
         """Fills the first buffer."""
+        self._world.from_leader(self._stream.check)
         self._world.from_leader(lambda: self._ahead.extend(islice(self._rows, 1)))
 
     def save(self, folder: Path) -> None:

@@ -50,6 +50,11 @@ class Number(float):
         return number
 
 
+def parse_json(text: str) -> Any:
+    """NaN is how Python and pandas write an absent value."""
+    return json.loads(text, parse_float=Number, parse_constant=lambda _: None)
+
+
 def is_json_array(file: Location) -> bool:
     with _open(file) as text:
         return text.read(4096).lstrip("\ufeff \t\r\n").startswith("[")
@@ -83,7 +88,9 @@ def read_table(file: Location, start: Place, check_header: HeaderCheck) -> Itera
 
     try:
         for cells in csv.reader(noting_places(), delimiter=separator, skipinitialspace=spaced, strict=True):
-            if any(cell.strip() for cell in cells):
+            # Files that were joined end to end each bring their header.
+            is_header = len(header) > 1 and _names(cells) == _names(header)
+            if any(cell.strip() for cell in cells) and not is_header:
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     raise refusal(
                         f"{len(cells)} cells, but the header has {len(header)}. "
@@ -158,24 +165,40 @@ def _find_header(
     lines: Iterator[tuple[Place, str]], name: str, check: HeaderCheck
 ) -> tuple[str, bool, tuple[str, ...]]:
     """Its separator, whether a space follows each separator, and its names."""
+
+    def refusal_of(*header: str) -> InputError | None:
+        try:
+            check(header)
+        except InputError as refusal:
+            return refusal
+        return None
+
     refusals = []
+    is_tsv = name.lower().removesuffix(".gz").endswith(".tsv")
+    widest = dict.fromkeys("\t" * is_tsv + _SEPARATORS, 0)  # of the lines since the last blank one
     for number, (_, line) in zip(range(1, _MAX_TITLE_LINES + 1), lines, strict=False):
-        for separator in _SEPARATORS:
+        for separator, above in widest.items():
             header = list(chain(*csv.reader([line], delimiter=separator, skipinitialspace=True)))
             while header and not header[-1].strip():
                 header.pop()
-            try:
-                check(tuple(header))
-            except InputError as refusal:
+            widest[separator] = max(above, len(header)) if header else 0
+            if refusal := refusal_of(*header):
                 refusals.append((len(header), f"{name}, line {number}: {refusal}"))
-            else:
+            # In the midst of a table, one cell that says "text" does not make a header.
+            elif above < max(2, len(header)) or all(map(refusal_of, header)):
                 return separator, 0 < line.count(separator) == line.count(f"{separator} "), tuple(header)
+            else:
+                break
     raise InputError(max(refusals, key=lambda refusal: refusal[0])[1] if refusals else f"{name} is empty")
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [name for cell in cells if (name := cell.strip())]
 
 
 def _parse(text: str, name: str, first_line: int) -> Any:
     try:
-        return json.loads(text, parse_float=Number, parse_constant=lambda _: None)
+        return parse_json(text)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{name}, line {first_line + error.lineno - 1}: not JSON ({error.msg}: column {error.colno}). "

@@ -1,5 +1,6 @@
 """Where data is: on a disk, or in object storage. The launcher uses this, so it loads no large library at once."""
 
+import errno
 import glob
 import hashlib
 import os
@@ -16,6 +17,7 @@ SHARDS = "data-*.arrow"
 """The files of a save_to_disk folder that hold rows."""
 
 _SAMPLE_BYTES = 2**20
+_WRONG_NAME = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 class Location(Protocol):
@@ -80,8 +82,10 @@ class Local:
     def open(self) -> BinaryIO:
         try:
             return self.path.open("rb")
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise InputError(f"{self.path}: {error.strerror}") from None
+        except OSError as error:
+            if error.errno not in _WRONG_NAME:
+                raise
+            raise InputError(f"{self.path!s:.400}: {error.strerror}") from None
 
     def fingerprint(self, sampled: bool = False) -> str:
         digest = hashlib.sha256()

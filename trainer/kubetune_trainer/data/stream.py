@@ -17,6 +17,9 @@ from kubetune_trainer.data.examples import Example
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.data.sources import Cursor, PinnedSource
 from kubetune_trainer.data.steps import permutation
+from kubetune_trainer.liveness import beat
+
+_ROWS_TO_FIND_AN_IMAGE = 10_000
 
 
 class Bookmark(NamedTuple):
@@ -48,6 +51,19 @@ class Stream:
         self._sources, self._encoder, self._spec = sources, encoder, encoder.base.manifest.spec
         self.start = Position(bookmarks=[Bookmark()] * len(sources))
 
+    def check(self) -> None:
+        """Read the start of each source, so that a wrong one is not passed over, or found only hours into the run."""
+        for source in self._sources:
+            if not any(self._start_of(source)):
+                raise InputError(f"{source.name} has no rows")
+        for column in dict.fromkeys(source.columns.image for source in self._sources if source.columns.image):
+            starts = (self._start_of(source) for source in self._sources if source.columns.image == column)
+            if not any(example.images for start in starts for example in start):
+                raise InputError(
+                    f"data.train: no row has an image in the column {column!r} (columns.image), "
+                    f"among the first {_ROWS_TO_FIND_AN_IMAGE:,} of each source"
+                )
+
     def shuffled(self, position: Position) -> Iterator[tuple[Row, Position]]:
         """Without end: each row, with the position from which the rest follow."""
         data, seed = self._spec.data, self._spec.training.seed
@@ -70,6 +86,11 @@ class Stream:
     def in_order(self) -> Iterator[Row]:
         """The first epoch, as the files have it."""
         return self._mixed(0, list(self.start.bookmarks), interleaved=False)
+
+    def _start_of(self, source: PinnedSource) -> Iterator[Example]:
+        for _, example in islice(self._encoder.reader.examples(source), _ROWS_TO_FIND_AN_IMAGE):
+            beat()
+            yield example
 
     def _mixed(self, epoch: int, bookmarks: list[Bookmark], interleaved: bool) -> Iterator[Row]:
         """The rest of an epoch. It moves the bookmarks as it goes."""

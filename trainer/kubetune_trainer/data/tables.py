@@ -1,5 +1,6 @@
 """Reads the formats that hold Arrow tables: Parquet, the shards of a save_to_disk folder, and Hub datasets."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, Self
@@ -8,7 +9,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from kubetune_trainer.data.files import Place, Placed
+from kubetune_trainer.data.files import Place, Placed, parse_json
 from kubetune_trainer.data.locations import Location
 
 _BATCH_ROWS = 64  # They may hold images.
@@ -17,11 +18,12 @@ _BATCH_ROWS = 64  # They may hold images.
 class NamedClass(int):
     """The value of a ClassLabel column."""
 
-    name: str
+    name: str | None
+    """None for the -1 that marks a row with no label."""
 
     def __new__(cls, index: int, names: list[str]) -> Self:
         value = super().__new__(cls, index)
-        value.name = names[index] if 0 <= index < len(names) else str(index)
+        value.name = names[index] if 0 <= index < len(names) else None
         return value
 
 
@@ -48,16 +50,24 @@ def _rows(batches: Iterable[Any], features: dict[str, Any], start: Place, before
     classes = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     for batch in batches:
         skipped = min(len(batch), max(0, start.number - 1 - before))
+        kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
         for number, row in enumerate(batch.slice(skipped).to_pylist(), before + skipped + 1):
             named = {key: NamedClass(row[key], names) for key, names in classes.items() if type(row[key]) is int}
-            yield Place(number), {key: _without_nulls(value) for key, value in row.items()} | named
+            yield Place(number), {key: _as_given(value, kinds[key]) for key, value in row.items()} | named
         before += len(batch)
 
 
-def _without_nulls(value: object) -> object:
-    """Arrow gives each nested object every key that any other has, as null."""
+def _as_given(value: object, kind: Any) -> object:
+    """Undo what storing did to a value.
+
+    Arrow gives each nested object every key that any other has, as null. `datasets` stores values that differ in
+    shape, such as messages with tool calls, as JSON text. pandas stores an absent number as NaN.
+    """
+    if isinstance(value, str):
+        return parse_json(value) if isinstance(kind, pyarrow.JsonType) else value
     if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_without_nulls(item) for item in value]
+        return [_as_given(item, getattr(kind, "value_type", None)) for item in value]
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
+        kinds = {field.name: field.type for field in getattr(kind, "fields", ())}
+        return {key: _as_given(item, kinds.get(key)) for key, item in value.items() if item is not None}
+    return None if isinstance(value, float) and math.isnan(value) else value
