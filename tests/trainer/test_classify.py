@@ -94,6 +94,12 @@ def test_labels_stay_as_written(job, bert, tmp_path):
     assert json.loads((run / "model/config.json").read_text())["label2id"] == {"007": 0, "10": 1, "7": 2}
 
 
+def test_preview_shows_labels_and_speaks_of_no_trained_tokens(job, bert):
+    shown = Command("preview", job(labelled(5), bert, task="classify").path).expect(0).out
+    assert "tokens, label 'ham'" in shown
+    assert "trained" not in shown.lower()
+
+
 def stored(job, tmp_path, labels, kind):
     features = datasets.Features(text=datasets.Value("string"), label=kind)
     rows = datasets.Dataset.from_dict({"text": ["a"] * len(labels), "label": labels}, features)

@@ -172,3 +172,10 @@ def test_real_tokenizers(job, name, end):
     assert stretches(row, tokenizer) == ["the word again" + end, "yes" + end]
     if tokenizer.chat_template:
         assert row.input_ids.tolist() == AutoTokenizer.from_pretrained(name).apply_chat_template(DIALOGUE)["input_ids"]
+
+
+def test_the_prompt_of_a_cut_conversation_ends_at_a_reply_that_is_left(job):
+    turns = zip(["user", "assistant"] * 2, ["a", "b", "7" * 40, "c"], strict=True)
+    rows = [{"messages": [{"role": role, "content": content} for role, content in turns]}]
+    (row,), tokenizer = job(rows, data={"maxLength": 20}).encoded()
+    assert tokenizer.decode(row.input_ids[: row.prompt_length]) == "<s><|user|>\na<|end|>\n<|assistant|>\n"

@@ -14,7 +14,7 @@ from kubetune_api.spec.data import SPLITS
 from kubetune_api.spec.tasks import UNLEARNING
 from kubetune_trainer import inputs
 from kubetune_trainer.data.feed import instructed
-from kubetune_trainer.data.rows import RETAIN, UNTRAINED, Row, Rows
+from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED, Row, Rows
 from kubetune_trainer.data.splits import load_splits
 from kubetune_trainer.data.steps import StepPlan
 from kubetune_trainer.data.stream import Stream
@@ -40,15 +40,18 @@ class Preview:
                 "rejected": row.rejected and _tokens(row.rejected),
                 "images": len(row.images) or None,
                 "label": row.group if self._spec.task == "classify" else None,
-                "forget": row.group != RETAIN if self._spec.task in UNLEARNING else None,
+                "forget": {FORGET: True, RETAIN: False}.get(self._fate(row)),
             }
             yield json.dumps(_tokens(row) | {name: value for name, value in extras.items() if value is not None})
 
     def show(self, limit: int) -> None:
         console, base = Console(soft_wrap=True, highlight=False, markup=False, emoji=False), self._encoder.base
-        console.print(f"Template: {base.template.name}. Trained tokens stand between ⟦ and ⟧.")
+        classifies = self._spec.task == "classify"
+        if not classifies:
+            console.print(f"Template: {base.template.name}. Trained tokens stand between ⟦ and ⟧.")
         for number, row in enumerate(self._rows(limit), 1):
-            facts = [f"{row.length} tokens", f"{row.supervised} trained", row.group.translate(_VISIBLE_CONTROLS)]
+            target = [f"label {row.group!r}"] if classifies else [f"{row.supervised} trained", self._fate(row)]
+            facts = [f"{row.length} tokens", *target]
             console.print(f"\nRow {number}: {', '.join(filter(None, facts))}", style="bold")
             console.print(_marked(row, base.tokenizer))
             if row.rejected:
@@ -64,6 +67,10 @@ class Preview:
         if isinstance(self._splits.train, Rows):
             plan = StepPlan(len(self._splits.train), self._spec.training, self._spec.data.shuffle)
             console.print(f"steps: {plan.total:,} in all, {plan.per_epoch:,} to an epoch")
+
+    def _fate(self, row: Row) -> str:
+        """In unlearning, a row that says nothing is to be forgotten."""
+        return row.group or FORGET if self._spec.task in UNLEARNING else ""
 
     def _rows(self, limit: int | None) -> Iterator[Row]:
         if isinstance(train := self._splits.train, Stream):
@@ -85,7 +92,8 @@ def _marked(row: Row, tokenizer: Any) -> Text:
 
 def _statistics(name: str, rows: Rows) -> str:
     tokens, trained = int(rows.lengths.sum()), int(rows.supervised.sum())
+    share = f", {trained:,} trained ({trained / tokens:.0%})" if trained else ""
     return (
-        f"{name}: {len(rows):,} rows, {tokens:,} tokens, {trained:,} trained ({trained / tokens:.0%}); "
+        f"{name}: {len(rows):,} rows, {tokens:,} tokens{share}; "
         f"row length: least {rows.lengths.min()}, median {np.median(rows.lengths):.0f}, most {rows.lengths.max()}"
     )

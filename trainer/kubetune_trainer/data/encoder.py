@@ -101,7 +101,8 @@ class Encoder:
             return None  # An image is never cut.
         input_ids = self.checked(first + ids)
         labels = np.where(np.append(np.full(len(first), self.trains_prompts), trained), input_ids, UNTRAINED)
-        prompt_length = len(first) + int(replies[-1][0]) if len(replies[-1]) and replies[-1][0] else 0
+        starts = [len(first) + int(reply[0]) for reply in replies if len(reply) and reply[0]]
+        prompt_length = max((start for start in starts if start < self.max_length), default=0)
         return self.limited(Row(input_ids, labels, prompt_length=prompt_length))
 
     def _given(self, tokens: Tokens) -> Row | None:

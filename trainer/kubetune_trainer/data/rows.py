@@ -25,7 +25,7 @@ class Row:
     seed: int = 0
     """The seed of this row's dropout."""
     prompt_length: int = 0
-    """The tokens before its last reply, if it has one."""
+    """The tokens before the last reply that the length limit leaves, if it has one."""
     group: str = ""
     """Its class, or `FORGET` or `RETAIN`."""
     images: tuple[Image, ...] = ()
