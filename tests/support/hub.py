@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -13,7 +14,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.revisions, self.down = {}, False
+        self.revisions, self.down, self.seconds_per_megabyte = {}, False, 0
 
     def push(self, repo, folder):
         """Make a folder the main branch of a repository. Returns the commit."""
@@ -67,7 +68,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            for start in range(0, len(body), 2**20):
+                time.sleep(self.server.seconds_per_megabyte if start else 0)
+                self.wfile.write(body[start : start + 2**20])
 
 
 def _hash(content):

@@ -4,6 +4,8 @@ import mmap
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 import urllib.request
 from contextlib import closing, suppress
@@ -13,11 +15,14 @@ from pathlib import Path
 import pytest
 
 from kubetune_api.records import Report
-from kubetune_trainer import liveness, outcomes, watchdog
+from kubetune_trainer import adapters, liveness, outcomes, watchdog
+from kubetune_trainer.data import encoder, rows
 from kubetune_trainer.parallel import pulse
 from kubetune_trainer.parallel.topology import RENDEZVOUS_SECONDS, Topology
 from tests.support.commands import eventually
 from tests.support.faults import MidStep
+from tests.support.hub import running_hub
+from tests.support.jobs import sums
 from tests.support.nodes import start_nodes
 
 # Far above any pause of a healthy run on a busy machine.
@@ -79,6 +84,41 @@ def test_a_node_waits_for_a_busy_peer_but_not_for_a_frozen_one(job, tmp_path):
         assert "nothing has made progress" in second.expect(1).err
     finally:
         first.kill()
+
+
+def slow_down_each_kind_of_work():
+    """Each takes longer than the timeout in all, in pieces that leave no trace but their beats."""
+
+    def slowly(owner, name, pieces):
+        work = getattr(owner, name)
+
+        def slow(*arguments):
+            time.sleep(1.3 * TIMEOUT / pieces)
+            return work(*arguments)
+
+        setattr(owner, name, slow)
+
+    encoder._BATCH_ROWS = 1
+    slowly(encoder.Encoder, "encode", pieces=20)
+    slowly(rows.Rows, "read", pieces=10)
+    slowly(adapters, "set_matrix", pieces=14)
+
+
+def test_slow_tokenising_evaluating_and_merging_are_progress(job):
+    data, training = {"validationFraction": 0.5}, {"maxSteps": 1, "batchSize": 1}
+    this = job(sums(20, seed=77), data=data, training=training, runtime=SPEC["runtime"])
+    assert this.run(fault=slow_down_each_kind_of_work).evaluations[0]["rows"] == 10
+
+
+def test_a_slow_download_is_progress(job, tiny, tmp_path):
+    this = job(model={"name": "team/wide"}, training={"maxSteps": 1}, runtime=SPEC["runtime"])
+    with running_hub() as hub:
+        hub.push("team/wide", tiny(intermediate_size=50_000))  # 37 MB
+        hub.seconds_per_megabyte = 1.5 * TIMEOUT / 37
+        env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        command = [sys.executable, "-m", "kubetune", "run", this.path, "--output", tmp_path / "run", "--metrics-port=0"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 class Clock:

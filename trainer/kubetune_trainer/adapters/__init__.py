@@ -12,6 +12,7 @@ from kubetune_trainer.adapters.kinds import KINDS
 from kubetune_trainer.adapters.layer import AdaptedLinear, Start
 from kubetune_trainer.adapters.new_rows import new_rows_for
 from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
+from kubetune_trainer.liveness import beat
 from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.linear import linear_layers, matrix_of, set_matrix
 from kubetune_trainer.model.placement import place
@@ -153,6 +154,7 @@ class Adapter:
         for name, layer in self.layers.items():
             plain, device = model.get_submodule(name), next(layer.parameters()).device
             set_matrix(plain, layer.merged(matrix_of(plain).to(device, torch.float32)), dtype)
+            beat()
         for name, weight in model.named_parameters():
             weight.data = self.carried.get(name, weight).data.to("cpu", dtype if weight.is_floating_point() else None)
         for name, rows in self.new_rows.items():
