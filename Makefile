@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help install demo test e2e lint format generate lock
+.PHONY: help install tools demo test e2e faults lint format generate lock
 
 help: ## List the targets
 	@awk -F ':.*## ' 'NF == 2 { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -15,6 +16,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+tools: .tools/installed ## Fetch helm, Prometheus, Lua and the other programs without which some tests skip
+
+.tools/installed: hack/tools
+	hack/tools
+	touch $@
+
 demo: install ## Fine-tune a small real model, and show its answers before and after
 	$(BIN)/kubetune run examples/demo/job.yaml --output runs/demo
 	$(BIN)/python examples/demo/compare.py runs/demo
@@ -24,6 +31,9 @@ test: install ## Run the tests that need no cluster
 
 e2e: install ## Run the cluster tests against KUBECONFIG
 	$(BIN)/pytest -m e2e tests/e2e
+
+faults: install ## Run the slow cluster tests, which break hack/testcluster's nodes, disk and API server
+	$(BIN)/pytest -m faults tests/e2e
 
 lint: install ## Check style and types
 	$(BIN)/ruff check

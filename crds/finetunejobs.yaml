@@ -1443,6 +1443,17 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     default: 3
+                  activeDeadlineSeconds:
+                    description: The job saves a checkpoint and fails once it has been active for this long, over all its
+                      attempts. Time in a queue does not count, and suspending the job sets the clock back.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                  queue:
+                    description: A LocalQueue of Kueue. Each attempt waits there until it is admitted.
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   terminationGracePeriodSeconds:
                     description: The time that a pod has to finish its step and save a checkpoint when it is told to stop.
                     type: integer
@@ -1601,7 +1612,8 @@ spec:
                     maxProperties: 64
                     default: {}
                   tolerations:
-                    description: Taints that the pods tolerate. Pods with GPUs also tolerate nvidia.com/gpu.
+                    description: Taints that the pods tolerate. Pods with GPUs also tolerate nvidia.com/gpu. A node that is
+                      unreachable or not ready is borne for 10 seconds, unless its taint is named here.
                     type: array
                     items:
                       type: object
@@ -1741,6 +1753,7 @@ spec:
                 type: string
                 enum:
                 - Pending
+                - Queued
                 - Running
                 - Restarting
                 - Suspended
@@ -1907,6 +1920,13 @@ spec:
                 description: When the run succeeded or failed.
                 type: string
                 format: date-time
+              activeSince:
+                description: When the clock of cluster.activeDeadlineSeconds last started.
+                type: string
+                format: date-time
+              activeSeconds:
+                description: What that clock had counted before then.
+                type: integer
               child:
                 description: The PyTorchJob or Job of the latest attempt.
                 type: object
@@ -1949,6 +1969,14 @@ spec:
                       type: string
                     maxItems: 1000
                     default: []
+                  answered:
+                    description: Whether its first pod has ever answered when asked for its progress.
+                    type: boolean
+                    default: false
+                  silentSince:
+                    description: When that pod stopped answering.
+                    type: string
+                    format: date-time
                   ending:
                     description: Why the attempt is ending, or has ended.
                     type: object
@@ -1959,9 +1987,9 @@ spec:
                     - time
                     properties:
                       cause:
-                        description: 'Finished: the export is complete. Requested: the job was suspended or edited. Fatal:
-                          trying again cannot help. Fault: it may. Disruption: a pod was taken away. Symptom: a pod lost its
-                          peers, and none says why.'
+                        description: 'Finished: the export is complete. Requested: the job was suspended or edited, or is
+                          out of time. Fatal: trying again cannot help. Fault: it may. Disruption: a pod was taken away. Symptom:
+                          a pod hung or lost its peers, and none says why.'
                         type: string
                         enum:
                         - Finished

@@ -25,7 +25,11 @@ Schema = dict[str, Any]
 
 def files() -> dict[Path, str]:
     kept = crd.definition()
-    kept["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}  # or an uninstall would delete every job
+    # Otherwise an uninstall would delete every job.
+    kept["metadata"]["annotations"] = {
+        "helm.sh/resource-policy": "keep",
+        "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    }
     return {
         ROOT / "crds/finetunejobs.yaml": _yaml(crd.definition()),
         ROOT / "charts/kubetune/files/finetunejobs.yaml": _yaml(kept),

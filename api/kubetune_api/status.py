@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, Field
 from kubetune_api.base import Record
 from kubetune_api.records import Progress, Saved
 
-Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
+Phase = Literal["Pending", "Queued", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 BackendName = Literal["pytorchjob", "job"]
 Cause = Literal["Finished", "Requested", "Fatal", "Fault", "Disruption", "Symptom"]
 """The kinds of ending. Where the pods of an attempt disagree, the earliest in this list is the truth."""
@@ -48,8 +48,9 @@ class Failure(Record):
 
 class Ending(Record):
     cause: Cause
-    """Finished: the export is complete. Requested: the job was suspended or edited. Fatal: trying again cannot
-    help. Fault: it may. Disruption: a pod was taken away. Symptom: a pod lost its peers, and none says why."""
+    """Finished: the export is complete. Requested: the job was suspended or edited, or is out of time. Fatal: trying
+    again cannot help. Fault: it may. Disruption: a pod was taken away. Symptom: a pod hung or lost its peers, and none
+    says why."""
     reason: str
     """The cause, in one word."""
     message: str
@@ -75,6 +76,10 @@ class Child(Record):
     """Its uid, once it has been seen. From then on it is never created again."""
     pod_uids: Annotated[list[str], Field(max_length=1000)] = []
     """The pods seen so far. The attempt ends when one of them goes."""
+    answered: bool = False
+    """Whether its first pod has ever answered when asked for its progress."""
+    silent_since: AwareDatetime | None = None
+    """When that pod stopped answering."""
     ending: Ending | None = None
     """Why the attempt is ending, or has ended."""
     stopped: bool = False
@@ -126,6 +131,10 @@ class Status(Record):
     """When the run's first attempt was started."""
     completion_time: AwareDatetime | None = None
     """When the run succeeded or failed."""
+    active_since: AwareDatetime | None = None
+    """When the clock of cluster.activeDeadlineSeconds last started."""
+    active_seconds: int | None = None
+    """What that clock had counted before then."""
     child: Child | None = None
     """The PyTorchJob or Job of the latest attempt."""
     display: Display | None = None

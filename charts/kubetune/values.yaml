@@ -3,6 +3,8 @@ operator:
   image: kubetune-operator:0.1.0
   imagePullPolicy: IfNotPresent
   imagePullSecrets: []
+  # The namespaces whose jobs it runs, with rights in no others. Default: all.
+  namespaces: []
   # How often a running job's progress is copied into its status.
   pollSeconds: 10
   resources:
@@ -21,3 +23,23 @@ trainer:
 crd:
   # Install and upgrade the FineTuneJob CRD. An uninstall leaves it, and so every job.
   install: true
+
+rbac:
+  # Let Kubernetes' view role read FineTuneJobs, and its edit and admin roles write them.
+  aggregate: true
+
+networkPolicy:
+  # Close each job's pods to all but each other, and every metrics port to all but the operator's namespace.
+  enabled: false
+  # More namespaces that may read metrics, such as Prometheus'.
+  metricsFrom: []
+
+monitoring:
+  # These three need the Prometheus Operator's CRDs.
+  serviceMonitor: false
+  podMonitor: false
+  alerts: false
+  # Labels for those three, by which a Prometheus selects them.
+  labels: {}
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false

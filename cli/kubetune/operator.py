@@ -1,6 +1,15 @@
 """`kubetune operator`."""
 
+import re
+
 import click
+
+
+def _parse_namespaces(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> frozenset[str]:
+    for name in names:
+        if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+            raise click.BadParameter(f"{name!r} is not the name of a namespace")
+    return frozenset(names)
 
 
 @click.command(context_settings={"show_default": True})
@@ -11,6 +20,23 @@ import click
     multiple=True,
     metavar="NAME",
     help="A ServiceAccount that jobs may name. Repeat it for several.",
+)
+@click.option(
+    "--namespace",
+    "namespaces",
+    multiple=True,
+    metavar="NAME",
+    callback=_parse_namespaces,
+    help="Run only the jobs of this namespace. Repeat it for several.  [default: all]",
+)
+@click.option(
+    "--network-policy-from",
+    "metrics_readers",
+    multiple=True,
+    metavar="NAMESPACE",
+    callback=_parse_namespaces,
+    help="Give each job a NetworkPolicy that lets in only this namespace, and only to read metrics. "
+    "Repeat it for several, and include the operator's own.",
 )
 @click.option(
     "--poll-seconds",
@@ -24,6 +50,8 @@ import click
 def operator(
     trainer_image: str,
     service_accounts: tuple[str, ...],
+    namespaces: frozenset[str],
+    metrics_readers: frozenset[str],
     poll_seconds: float,
     host: str,
     metrics_port: int,
@@ -39,6 +67,10 @@ def operator(
         ) from None
 
     settings = Settings(
-        trainer_image=trainer_image, service_accounts=frozenset(service_accounts), poll_seconds=poll_seconds
+        trainer_image=trainer_image,
+        service_accounts=frozenset(service_accounts),
+        poll_seconds=poll_seconds,
+        namespaces=namespaces,
+        metrics_readers=metrics_readers,
     )
     run(settings, host=host, metrics_port=metrics_port, health_port=health_port)

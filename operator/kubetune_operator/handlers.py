@@ -9,11 +9,12 @@ from typing import Any
 import kopf
 
 from kubetune_operator.identity import NAME_ANNOTATION, UID_LABEL
-from kubetune_operator.resources import FINETUNEJOBS, PODS
+from kubetune_operator.resources import EVENTS, FINETUNEJOBS, PODS
+from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import WorkQueue
 
 
-def registry(queue: WorkQueue) -> kopf.OperatorRegistry:
+def registry(queue: WorkQueue, warnings: Warnings) -> kopf.OperatorRegistry:
     handlers = kopf.OperatorRegistry()
     kopf.on.login(registry=handlers)(kopf.login_via_client)
 
@@ -21,12 +22,25 @@ def registry(queue: WorkQueue) -> kopf.OperatorRegistry:
     async def job_changed(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
         is_our_own_write = body.status.get("observedGeneration") == body.metadata.get("generation")
         if event["type"] != "MODIFIED" or not is_our_own_write or "deletionTimestamp" in body.metadata:
-            queue.wake(body.metadata["namespace"], body.metadata["name"])
+            queue.wake((body.metadata["namespace"], body.metadata["name"]))
 
     @kopf.on.event(PODS.api_version, PODS.plural, registry=handlers)
     async def pod_changed(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
-        if name := body.metadata.annotations.get(NAME_ANNOTATION):
-            queue.wake(body.metadata["namespace"], name, dict(event["object"]) if event["type"] == "DELETED" else None)
+        if not (name := body.metadata.annotations.get(NAME_ANNOTATION)):
+            return
+        key = (body.metadata["namespace"], name)
+        if event["type"] == "DELETED":
+            queue.wake(key, dict(event["object"]))
+        elif body.status.get("phase") == "Pending" and "deletionTimestamp" not in body.metadata:
+            queue.nudge(key)
+        else:
+            queue.wake(key)
+
+    @kopf.on.event(EVENTS.api_version, EVENTS.plural, registry=handlers)
+    async def warned(event: kopf.RawEvent, **_: Any) -> None:
+        if event["type"] != "DELETED":
+            for key in warnings.hear(dict(event["object"])):
+                queue.nudge(key)
 
     return handlers
 
@@ -34,6 +48,9 @@ def registry(queue: WorkQueue) -> kopf.OperatorRegistry:
 def watch_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.watching.label_selectors[PODS.api_version, PODS.plural] = UID_LABEL
+    # A selector cannot list the reasons that are wanted, so it leaves out the commonest of the rest.
+    noise = ",".join(f"reason!={reason}" for reason in ("FailedScheduling", "BackOff", "Unhealthy"))
+    settings.watching.field_selectors[EVENTS.api_version, EVENTS.plural] = f"type=Warning,source!=kubetune,{noise}"
     settings.watching.server_timeout = 600
     settings.watching.client_timeout = 660
     settings.networking.connect_timeout = 10

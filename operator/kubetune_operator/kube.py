@@ -4,6 +4,7 @@ The official client logs in and carries the requests. Its typed calls are not us
 do not know, and refuse some that the server accepts.
 """
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from kubernetes.aio import client, config
 from kubetune_operator.resources import Object, Resource
 
 TIMEOUT_SECONDS = 30
+_PAUSES_WHEN_BUSY = (1, 2, 4, 0)
 
 
 class ApiError(Exception):
@@ -30,9 +32,15 @@ class Kube:
     async def get(self, resource: Resource, namespace: str, name: str) -> Object | None:
         return await self._unless_missing("GET", f"{resource.path(namespace)}/{name}")
 
-    async def find(self, resource: Resource, namespace: str | None, selector: str) -> list[Object] | None:
-        """The objects that match a label selector, or None if the cluster has no such resource."""
-        found = await self._unless_missing("GET", resource.path(namespace), labelSelector=selector)
+    async def find(
+        self, resource: Resource, namespace: str | None, selector: str, *, cached: bool = False
+    ) -> list[Object] | None:
+        """The objects that match a label selector, or None if the cluster has no such resource.
+
+        The server's cache answers far more cheaply than its store, but may be a moment behind.
+        """
+        query = {"resourceVersion": "0"} if cached else {}
+        found = await self._unless_missing("GET", resource.path(namespace), labelSelector=selector, **query)
         return None if found is None else found["items"]
 
     async def create(self, resource: Resource, namespace: str, body: Object) -> None:
@@ -41,15 +49,17 @@ class Kube:
     async def patch(self, resource: Resource, namespace: str, name: str, changes: Object) -> None:
         await self._request("PATCH", f"{resource.path(namespace)}/{name}", changes)
 
-    async def delete(self, resource: Resource, namespace: str, name: str) -> None:
-        # By default a deleted Job leaves its pods running.
-        await self._unless_missing("DELETE", f"{resource.path(namespace)}/{name}", propagationPolicy="Background")
+    async def delete(self, resource: Resource, namespace: str, name: str, grace_seconds: int | None = None) -> None:
+        query = {"propagationPolicy": "Background"}  # By default a deleted Job leaves its pods running.
+        query |= {} if grace_seconds is None else {"gracePeriodSeconds": str(grace_seconds)}
+        await self._unless_missing("DELETE", f"{resource.path(namespace)}/{name}", **query)
 
     async def replace_status(self, resource: Resource, current: Object, status: Object) -> Object:
         """Fails with a conflict if the object has changed since `current` was read."""
         metadata = current["metadata"]
         path = f"{resource.path(metadata['namespace'])}/{metadata['name']}/status"
-        return await self._request("PUT", path, current | {"status": status})
+        metadata = {key: value for key, value in metadata.items() if key != "managedFields"}  # The server keeps those.
+        return await self._request("PUT", path, current | {"metadata": metadata, "status": status})
 
     async def _unless_missing(self, method: str, path: str, **query: str) -> Object | None:
         try:
@@ -69,8 +79,12 @@ class Kube:
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
-        content = await response.response.read()
+        for pause in _PAUSES_WHEN_BUSY:  # It also says so while it fills its cache, as for a CRD that is new.
+            response = await self._api.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
+            content = await response.response.read()
+            if response.status != HTTPStatus.TOO_MANY_REQUESTS:
+                break
+            await asyncio.sleep(pause)
         answer: Any = json.loads(content) if response.response.content_type == "application/json" else {}
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(response.status, answer.get("message", f"{method} {path}: {response.reason}"))

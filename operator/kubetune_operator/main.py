@@ -13,14 +13,16 @@ from kubetune_operator import handlers
 from kubetune_operator.identity import UID_LABEL
 from kubetune_operator.kube import ApiError, Kube, connect
 from kubetune_operator.metrics import Metrics
+from kubetune_operator.observer import Observer
 from kubetune_operator.reconcile import Reconciler
 from kubetune_operator.resources import FINETUNEJOBS
 from kubetune_operator.settings import Settings
+from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import WorkQueue
 
 
 def run(settings: Settings, *, host: str, metrics_port: int, health_port: int) -> None:
-    """Serve every namespace until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
@@ -33,16 +35,19 @@ def run(settings: Settings, *, host: str, metrics_port: int, health_port: int) -
 async def _serve(settings: Settings, host: str, metrics_port: int, health_port: int) -> None:
     http = aiohttp.ClientSession(auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar())
     async with http, connect() as kube:
-        await _check_installation(kube)
-        metrics = Metrics()
+        for namespace in settings.namespaces or (None,):
+            await _check_installation(kube, namespace)
+        metrics, warnings = Metrics(), Warnings()
         start_http_server(metrics_port, host, metrics.registry)
-        queue = WorkQueue(Reconciler(kube, http, settings, metrics), metrics)
-        logging.info("watching FineTuneJobs; the default trainer is %s", settings.trainer_image)
+        queue = WorkQueue(Reconciler(kube, Observer(kube, http, warnings), settings, metrics), metrics)
+        scope = ", ".join(sorted(settings.namespaces)) or "every namespace"
+        logging.info("watching FineTuneJobs in %s; the default trainer is %s", scope, settings.trainer_image)
         try:
             await kopf.operator(
-                registry=handlers.registry(queue),
+                registry=handlers.registry(queue, warnings),
                 settings=handlers.watch_settings(),
-                clusterwide=True,
+                clusterwide=not settings.namespaces,
+                namespaces=settings.namespaces,
                 standalone=True,
                 liveness_endpoint=f"http://{host}:{health_port}/healthz",
             )
@@ -50,10 +55,10 @@ async def _serve(settings: Settings, host: str, metrics_port: int, health_port: 
             await queue.close()
 
 
-async def _check_installation(kube: Kube) -> None:
+async def _check_installation(kube: Kube, namespace: str | None) -> None:
     """kopf looks for the CRD once. Without it the operator would seem healthy and do nothing."""
     try:
-        installed = await kube.find(FINETUNEJOBS, None, UID_LABEL) is not None
+        installed = await kube.find(FINETUNEJOBS, namespace, UID_LABEL, cached=True) is not None
     except (ApiError, aiohttp.ClientError, TimeoutError) as error:
         raise KubetuneError(f"cannot list FineTuneJobs: {error}") from None
     if not installed:

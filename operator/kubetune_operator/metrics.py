@@ -45,6 +45,13 @@ class Metrics(Collector):
         for phase in get_args(Phase):
             phases.add_metric([phase], counts[phase])
         yield phases
+        each = GaugeMetricFamily(
+            "kubetune_job_phase", "1 for the phase that a job is in.", labels=["job_namespace", "job_name", "phase"]
+        )
+        for (namespace, name), (current, _) in jobs.items():
+            for phase in get_args(Phase):
+                each.add_metric([namespace, name, phase], int(phase == current))
+        yield each
         restarts = CounterMetricFamily(
             "kubetune_job_restarts_total",
             "Attempts that were lost and tried again.",

@@ -1,8 +1,9 @@
 """What the operator sees of one job: Kubernetes' objects, cut down to what a decision needs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Self
+from typing import Final, Self
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import parse_job
@@ -16,7 +17,11 @@ from kubetune_operator.backends.pod import CONTAINER
 from kubetune_operator.identity import ATTEMPT_LABEL, Identity
 from kubetune_operator.resources import Object
 
+INVALID: Final = "InvalidSpec"
+"""The reason of a refusal that only an edit can heal."""
+
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_GATED = "ReadinessGatesNotReady"
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Job:
         try:
             spec = parse_job(job | {"status": None}).spec
         except InputError as error:
-            spec = Why("InvalidSpec", str(error))
+            spec = Why(INVALID, str(error))
         return cls(
             identity=Identity(metadata["namespace"], metadata["name"], metadata["uid"]),
             generation=metadata["generation"],
@@ -63,6 +68,9 @@ class Workload:
     name: str
     uid: str
     attempt: int
+    nodes: int
+    queued: bool = False
+    """Whether Kueue is holding it back, for the first time or again."""
     final: Why | None = None
     """Its controller's last word, after which it starts no pod."""
 
@@ -73,7 +81,13 @@ class Workload:
             (why for name, why in _conditions(child, "True").items() if name in backend.final_conditions), None
         )
         return cls(
-            backend=backend.name, name=metadata["name"], uid=metadata["uid"], attempt=_attempt(child), final=final
+            backend=backend.name,
+            name=metadata["name"],
+            uid=metadata["uid"],
+            attempt=_attempt(child),
+            nodes=backend.nodes(child),
+            queued=backend.is_suspended(child) and final is None,
+            final=final,
         )
 
 
@@ -100,6 +114,10 @@ class Pod:
     """Its IP address, while its trainer runs."""
     obstacle: Why | None = None
     """What keeps it from starting."""
+    prepared: bool = False
+    """Whether it has its volumes and its network."""
+    unreachable: bool = False
+    """Whether its node has stopped reporting."""
     exit: Exit | None = None
     deadline: datetime | None = None
     """If it has been deleted, the end of its grace period."""
@@ -111,9 +129,14 @@ class Pod:
         metadata, status = pod["metadata"], pod.get("status", {})
         state: Object = {c["name"]: c["state"] for c in status.get("containerStatuses", ())}.get(CONTAINER, {})
         index = next(filter(None, (metadata["labels"].get(backend.index_label) for backend in BACKENDS.values())), "")
-        obstacle = _conditions(pod, "False").get("PodScheduled")
+        met, unmet = _conditions(pod, "True"), _conditions(pod, "False")
+        obstacle = unmet.get("PodScheduled")
         if (waiting := state.get("waiting")) and waiting.get("reason") not in _ORDINARY_WAITS:
             obstacle = _why(waiting)
+            if obstacle.reason == "ErrImagePull":  # The kubelet gives the two names by turns.
+                obstacle = Why("ImagePullBackOff", obstacle.message)
+        # The kubelet keeps the two in step. The node controller clears only the first, when the kubelet falls silent.
+        unreachable = "Ready" in unmet and "ContainersReady" in met and unmet["Ready"].reason != _GATED
         deadline = metadata.get("deletionTimestamp")
         return cls(
             name=metadata["name"],
@@ -122,9 +145,11 @@ class Pod:
             node=_number(index),
             address=status.get("podIP") if "running" in state else None,
             obstacle=obstacle,
+            prepared="PodReadyToStartContainers" in met,
+            unreachable=unreachable,
             exit=_exit(status, state.get("terminated")),
             deadline=datetime.fromisoformat(deadline) if deadline else None,
-            disruption=_conditions(pod, "True").get("DisruptionTarget"),
+            disruption=met.get("DisruptionTarget"),
         )
 
 
@@ -138,6 +163,8 @@ class Observation:
     departed: tuple[Pod, ...] = ()
     """Pods that have just gone, as they last were. These only sharpen the status: nothing depends on seeing them."""
     claim: Object | None = None
+    warnings: Mapping[str, Why] = field(default_factory=dict)
+    """The latest warning event about a child, a pod or the claim, by its uid."""
     report: Report | None = None
     """The first node's answer when asked for its progress."""
     refusal: Why | None = None

@@ -1,27 +1,21 @@
-"""One pass over one job: observe, decide, apply.
+"""One pass over one job: observe, decide, apply."""
 
-It reads from the API server and not from a cache, so it always sees what it has just done.
-"""
-
-import asyncio
 import logging
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-import aiohttp
-
-from kubetune_api.records import REPORT_PATH, TRAINER_PORT, Report
 from kubetune_api.status import Status
-from kubetune_operator import storage, untrusted
-from kubetune_operator.backends import BACKENDS
-from kubetune_operator.decide import INVALID, Decision, Event, decide
-from kubetune_operator.identity import UID_LABEL, Identity
+from kubetune_operator import untrusted
+from kubetune_operator.decide import Decision, Event, decide
+from kubetune_operator.identity import Identity
 from kubetune_operator.kube import ApiError, Kube
 from kubetune_operator.metrics import Metrics
-from kubetune_operator.observation import Job, Observation, Pod, Why, Workload
-from kubetune_operator.resources import CLAIMS, EVENTS, FINETUNEJOBS, PODS, Action, Create, Delete, Object, Patch
+from kubetune_operator.observation import INVALID, Job, Why
+from kubetune_operator.observer import Observer, Sight
+from kubetune_operator.resources import EVENTS, FINETUNEJOBS, Action, Create, Delete, Key, Patch
 from kubetune_operator.settings import Settings
+from kubetune_operator.workqueue import News
 
 log = logging.getLogger(__name__)
 
@@ -38,59 +32,48 @@ _REFUSALS: dict[int, str] = {
 @dataclass(frozen=True)
 class Reconciler:
     kube: Kube
-    http: aiohttp.ClientSession
+    observer: Observer
     settings: Settings
     metrics: Metrics
 
-    async def __call__(self, namespace: str, name: str, departed: list[Object]) -> float | None:
+    async def __call__(self, key: Key, news: News) -> float | None:
         """Returns the seconds until the job should be looked at again, or None if it is gone."""
-        current = await self.kube.get(FINETUNEJOBS, namespace, name)
-        if current is None or "deletionTimestamp" in current["metadata"]:
-            self.metrics.forget(namespace, name)
+        if (judged := await self._judge(key, news)) is None:
+            self.metrics.forget(*key)
             return None
-        seen = await self._observe(Job.of(current), departed)
-        decision = decide(seen, self.settings, _now())
-        current = await self._record(current, seen.job, decision)
-        if refusal := await self._act(seen.job.identity, decision.actions):
-            log.warning("%s/%s: %r", namespace, name, untrusted.message(refusal.message, seen.job.cluster))
-            seen = replace(seen, job=replace(seen.job, status=decision.status), refusal=refusal)
-            decision = decide(seen, self.settings, _now())
-            await self._record(current, seen.job, decision)
+        sight, decision = judged
+        sight = await self._record(sight, decision)
+        job = sight.seen.job
+        if refusal := await self._act(job.identity, decision.actions):
+            log.warning("%s/%s: %r", *key, untrusted.message(refusal.message, job.cluster))
+            decision = decide(replace(sight.seen, refusal=refusal), self.settings, _now())
+            await self._record(sight, decision)
         elif any(isinstance(action, Delete) for action in decision.actions):
             return 0.1  # a child that is gone sends no word, and the next attempt may be waiting for that
+        elif not decision.actions:
+            self.observer.remember(key, sight)
         return decision.recheck_seconds
 
-    async def _observe(self, job: Job, departed: list[Object]) -> Observation:
-        namespace, uid = job.identity.namespace, job.identity.uid
-        selector = f"{UID_LABEL}={uid}"
-        found = {b: await self.kube.find(b.resource, namespace, selector) for b in BACKENDS.values()}
-        # After the children, so that whatever a child's controller has reacted to is seen as well.
-        pods = tuple(map(Pod.of, await self.kube.find(PODS, namespace, selector) or ()))
-        claim = await self.kube.get(CLAIMS, namespace, storage.claim_name(job.identity, job.cluster))
-        first = next((pod for pod in pods if (pod.attempt, pod.node) == (job.status.attempt, 0)), None)
-        return Observation(
-            job=job,
-            backends=frozenset(backend.name for backend, children in found.items() if children is not None),
-            children=tuple(
-                Workload.of(backend, child)
-                for backend, children in found.items()
-                for child in children or ()
-                if "deletionTimestamp" not in child["metadata"]
-            ),
-            pods=pods,
-            departed=tuple(Pod.of(pod) for pod in departed if pod["metadata"]["labels"].get(UID_LABEL) == uid),
-            claim=claim,
-            report=await ask(self.http, first.address) if first and first.address else None,
-        )
+    async def _judge(self, key: Key, news: News) -> tuple[Sight, Decision] | None:
+        """Anything but routine is decided from an exact sight, which shows what the last pass did."""
+        sight = await self.observer.recall(key, unchanged=not news.woken)
+        sight = sight or await self.observer.look(key, news.departed, exact=bool(news.departed))
+        while sight:
+            decision = decide(sight.seen, self.settings, _now())
+            if sight.exact or decision.is_routine(sight.seen.job.status):
+                return sight, decision
+            sight = await self.observer.look(key, news.departed, exact=True)
+        return None
 
-    async def _record(self, current: Object, job: Job, decision: Decision) -> Object:
+    async def _record(self, sight: Sight, decision: Decision) -> Sight:
         """Write the status, if it has changed. A conflict ends the pass before it acts on what it misread."""
+        job, stored = sight.seen.job, sight.stored
         if decision.status != job.status:
-            current = await self.kube.replace_status(FINETUNEJOBS, current, decision.status.to_dict())
+            stored = await self.kube.replace_status(FINETUNEJOBS, stored, decision.status.to_dict())
             for event in decision.events:
                 await self._announce(job.identity, event)
         self._measure(job, decision.status)
-        return current
+        return replace(sight, stored=stored, seen=replace(sight.seen, job=replace(job, status=decision.status)))
 
     def _measure(self, job: Job, status: Status) -> None:
         self.metrics.remember(job.identity.namespace, job.identity.name, status)
@@ -127,8 +110,8 @@ class Reconciler:
                         await self._create(job.namespace, action)
                     case Patch(resource, name, changes):
                         await self.kube.patch(resource, job.namespace, name, changes)
-                    case Delete(resource, name):
-                        await self.kube.delete(resource, job.namespace, name)
+                    case Delete(resource, name, grace_seconds):
+                        await self.kube.delete(resource, job.namespace, name, grace_seconds)
             except ApiError as error:
                 if isinstance(action, Delete) or error.status not in _REFUSALS:
                     raise
@@ -144,20 +127,6 @@ class Reconciler:
             existing = await self.kube.get(action.resource, namespace, metadata["name"])
             if existing is None or not metadata["labels"].items() <= existing["metadata"].get("labels", {}).items():
                 raise
-
-
-async def ask(http: aiohttp.ClientSession, address: str, port: int = TRAINER_PORT) -> Report | None:
-    """A trainer's progress. It may not be listening yet, and whatever does listen may answer anything."""
-    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    content = b""
-    try:
-        async with asyncio.timeout(2), http.get(f"{url}{REPORT_PATH}", allow_redirects=False) as response:
-            async for chunk in response.content.iter_any():
-                if len(content := content + chunk) > untrusted.MAX_REPORT_BYTES:
-                    return None
-    except (aiohttp.ClientError, TimeoutError):
-        return None
-    return untrusted.report(content) if response.status == HTTPStatus.OK else None
 
 
 def _now() -> datetime:

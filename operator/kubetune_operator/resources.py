@@ -10,6 +10,8 @@ from kubetune_api.job import API_VERSION, KIND, PLURAL
 
 Object = dict[str, Any]
 """A Kubernetes object, as on the wire."""
+Key = tuple[str, str]
+"""A job's namespace and name."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ PODS: Final = Resource("v1", "Pod", "pods")
 SERVICES: Final = Resource("v1", "Service", "services")
 CLAIMS: Final = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 EVENTS: Final = Resource("v1", "Event", "events")
+NETWORK_POLICIES: Final = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Patch:
 class Delete:
     resource: Resource
     name: str
+    grace_seconds: int | None = None
+    """Default: the object's own."""
 
 
 Action = Create | Patch | Delete

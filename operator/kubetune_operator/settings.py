@@ -10,4 +10,8 @@ class Settings:
     service_accounts: frozenset[str] = frozenset()
     """The names that cluster.serviceAccountName may have."""
     poll_seconds: float = 10
-    """How often a job that is under way is looked at, and its trainer asked for progress."""
+    """How often a running job's trainer is asked for its progress, and an obstacle is checked."""
+    namespaces: frozenset[str] = frozenset()
+    """Those whose jobs are run. Default: all."""
+    metrics_readers: frozenset[str] = frozenset()
+    """If there are any, each job gets a NetworkPolicy that lets only these namespaces in, and only for its metrics."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -11,12 +11,25 @@ import aiohttp
 
 from kubetune_operator.kube import ApiError
 from kubetune_operator.metrics import Metrics
-from kubetune_operator.resources import Object
+from kubetune_operator.resources import Key, Object
 
 log = logging.getLogger(__name__)
 
 CONCURRENCY = 32
-Reconcile = Callable[[str, str, list[Object]], Awaitable[float | None]]
+NUDGES_PER_SECOND = 10
+
+
+@dataclass(frozen=True)
+class News:
+    """What has happened since a job's last pass."""
+
+    woken: bool
+    """Whether anything changed. If not, the pass is only due."""
+    departed: list[Object]
+    """The last state of each of its pods that has gone."""
+
+
+Reconcile = Callable[[Key, News], Awaitable[float | None]]
 
 
 @dataclass
@@ -28,52 +41,72 @@ class _Inbox:
 class WorkQueue:
     def __init__(self, reconcile: Reconcile, metrics: Metrics, first_retry_seconds: float = 0.25) -> None:
         self._reconcile, self._metrics, self._first_retry_seconds = reconcile, metrics, first_retry_seconds
-        self._inboxes: dict[tuple[str, str], _Inbox] = {}
+        self._inboxes: dict[Key, _Inbox] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(CONCURRENCY)
+        self._nudged: dict[Key, None] = {}
 
-    def wake(self, namespace: str, name: str, departed: Object | None = None) -> None:
+    def wake(self, key: Key, departed: Object | None = None) -> None:
         """Have the job looked at soon. `departed` is the last state of one of its pods that has just gone."""
-        if (namespace, name) not in self._inboxes:
-            self._inboxes[namespace, name] = _Inbox()
-            task = asyncio.create_task(self._serve(namespace, name))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        inbox = self._inboxes[namespace, name]
+        if key not in self._inboxes:
+            self._inboxes[key] = _Inbox()
+            self._spawn(self._serve(key))
+        inbox = self._inboxes[key]
         inbox.departed += [departed] if departed else []
         inbox.woken.set()
+
+    def nudge(self, key: Key) -> None:
+        """Have the job looked at in its turn, for news that can only change the wording of its status.
+
+        When many jobs arrive at once, this leaves the API server to start them, and makes one pass of several.
+        """
+        if not self._nudged:
+            self._spawn(self._take_turns())
+        self._nudged[key] = None
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _serve(self, namespace: str, name: str) -> None:
-        inbox, retry = self._inboxes[namespace, name], self._first_retry_seconds
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _take_turns(self) -> None:
+        while self._nudged:
+            await asyncio.sleep(1 / NUDGES_PER_SECOND)
+            key = next(iter(self._nudged))
+            del self._nudged[key]
+            self.wake(key)
+
+    async def _serve(self, key: Key) -> None:
+        inbox, retry = self._inboxes[key], self._first_retry_seconds
         while True:
             try:
-                delay, retry = await self._pass(namespace, name, inbox), self._first_retry_seconds
+                delay, retry = await self._pass(key, inbox), self._first_retry_seconds
             except Exception as error:
-                self._complain(namespace, name, error)
+                self._complain(key, error)
                 delay, retry = retry, min(2 * retry, 30)
             if delay is None and not inbox.woken.is_set():
-                del self._inboxes[namespace, name]
+                del self._inboxes[key]
                 return
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(inbox.woken.wait(), delay)
 
-    async def _pass(self, namespace: str, name: str, inbox: _Inbox) -> float | None:
+    async def _pass(self, key: Key, inbox: _Inbox) -> float | None:
         async with self._slots:
+            news = News(inbox.woken.is_set(), inbox.departed.copy())
             inbox.woken.clear()
-            departed = inbox.departed.copy()
             with self._metrics.duration.time():
-                delay = await self._reconcile(namespace, name, departed)
-            del inbox.departed[: len(departed)]
+                delay = await self._reconcile(key, news)
+            del inbox.departed[: len(news.departed)]
             return delay
 
-    def _complain(self, namespace: str, name: str, error: Exception) -> None:
+    def _complain(self, key: Key, error: Exception) -> None:
         if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
             return  # the job was edited during the pass
         self._metrics.errors.inc()
         expected = isinstance(error, ApiError | aiohttp.ClientError | TimeoutError)
-        log.error("%s/%s: trying again after %r", namespace, name, error, exc_info=None if expected else error)
+        log.error("%s/%s: trying again after %r", *key, error, exc_info=None if expected else error)

@@ -6,7 +6,11 @@ import pytest
 from kubetune_api.manifest import load_manifest
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = {str(path.relative_to(ROOT)): path.read_text() for path in sorted(ROOT.glob("examples/**/*.yaml"))}
+EXAMPLES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in sorted(ROOT.glob("examples/**/*.yaml"))
+    if "gitops" not in path.relative_to(ROOT).parts  # Those are Flux's and Argo CD's objects, with tests of their own.
+}
 IN_DOCS = {
     f"{page.name} {number}": block
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -34,6 +34,8 @@ EVERY_CLUSTER_FIELD = {
     "image": "registry.example/trainer:1",
     "storage": {"size": "1Ti", "storageClassName": "shared", "deleteWithJob": True},
     "maxRestarts": 0,
+    "activeDeadlineSeconds": 86400,
+    "queue": "team.gpus",
     "terminationGracePeriodSeconds": 600,
     "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"cpu": 9, "rdma/ib": 1}},
     "env": [
@@ -174,4 +176,7 @@ REFUSED = [
     (_cluster(podLabels={"team": "two words"}), "spec.cluster.podLabels"),
     (_cluster(podLabels={"kubetune.io/job-uid": "another"}), "spec.cluster.podLabels"),
     (_cluster(podAnnotations={"kubetune.io/manifest": "{}"}), "spec.cluster.podAnnotations"),
+    (_cluster(queue="other/queue"), "spec.cluster.queue"),
+    (_cluster(activeDeadlineSeconds=0), "spec.cluster.activeDeadlineSeconds"),
+    ({"runtime": {"stallTimeoutSeconds": 0}}, "spec.runtime.stallTimeoutSeconds"),
 ]

@@ -12,6 +12,7 @@ from kubetune_operator.identity import Identity
 from tests.e2e.pytorchjob_controller import webhook_objections
 from tests.operator.manifests import EVERY_CLUSTER_FIELD, manifest
 
+UNREACHABLE = "node.kubernetes.io/unreachable"
 LABEL = "[a-z0-9]([-a-z0-9]{0,70}[a-z0-9])?"
 NAMES = st.from_regex(rf"{LABEL}(\.{LABEL}){{0,2}}", fullmatch=True) | st.just("9" * 231 + "." + "a" * 21)
 
@@ -53,6 +54,12 @@ def test_every_pod_field_reaches_the_pod():
         "requests": given["resources"]["requests"],
         "limits": given["resources"]["limits"] | {"nvidia.com/gpu": 4},
     }
+
+
+@pytest.mark.parametrize(("own", "seconds"), [({}, 10), ({"key": UNREACHABLE, "tolerationSeconds": 90}, 90)])
+def test_a_lost_node_is_not_borne_for_long_unless_the_job_asks_for_that(own, seconds):
+    tolerations = pod(cluster={"tolerations": [{"operator": "Exists"} | own]})["spec"]["tolerations"]
+    assert next(t for t in tolerations if t.get("key") in (None, UNREACHABLE))["tolerationSeconds"] == seconds
 
 
 def test_a_cpu_job_asks_for_no_gpu():

@@ -1,17 +1,12 @@
 import pytest
 
 from kubetune_api.records import Report
-from kubetune_operator.decide import PATIENCE, backoff
-from kubetune_operator.endings import ABANDON_AFTER
+from kubetune_operator.decide.between import backoff
+from kubetune_operator.decide.endings import ABANDON_AFTER
+from kubetune_operator.decide.underway import PATIENCE
 from kubetune_operator.observation import Why
 from kubetune_operator.resources import CLAIMS, JOBS, PYTORCHJOBS, SERVICES
 from tests.operator.world import GRACE, World
-
-
-@pytest.fixture(params=["pytorchjob", "job"])
-def world(request):
-    """A two-node job that is running."""
-    return World(cluster={"backend": request.param}).settle()
 
 
 def true_conditions(world):
@@ -206,6 +201,8 @@ LOSSES = {
     "no result": (lambda w: w.exit(w.pod(1), 139), "Crashed", 1),
     "out of memory": (lambda w: w.exit(w.pod(1), 137, kubelet="OOMKilled"), "OOMKilled", 1),
     "not admitted": (lambda w: w.pod(1).update(status={"phase": "Failed", "reason": "OutOfcpu"}), "OutOfcpu", 1),
+    "hung": (lambda w: w.exit(w.pod(1), 1, "Stalled"), "Stalled", 1),
+    "disk full": (lambda w: w.exit(w.pod(1), 1, "DiskFull"), "DiskFull", 1),
     "peers lost": (lambda w: w.exit(w.pod(1), 1, "PeerLost"), "PeerLost", 1),
 }
 

@@ -4,14 +4,18 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kubetune_operator.endings import is_live
+from kubetune_operator.decide.endings import is_live
+from kubetune_operator.observation import Pod
 from tests.operator.world import World
 
 EXITS = [(1, "Error"), (1, "PeerLost"), (2, "InvalidInput"), (75, "Interrupted"), (137, None), (0, None)]
+EXITS += [(1, "Stalled"), (1, "DiskFull")]
 EDITS = [{"suspend": value} for value in (True, False)]
 EDITS += [{"training": {"seed": seed}} for seed in (1, 42)]
 EDITS += [{"cluster": {"nodes": nodes}} for nodes in (1, 3)]
 EDITS += [{"cluster": {"backend": backend}} for backend in ("job", "pytorchjob")]
+EDITS += [{"cluster": {"queue": queue}} for queue in ("gpus", None)]
+EDITS += [{"cluster": {"activeDeadlineSeconds": seconds}} for seconds in (100, None)]
 
 has_pods = precondition(lambda self: self.world.running())
 
@@ -59,6 +63,21 @@ class Chaos(RuleBasedStateMachine):
         self.world.delete(self.pick(index), disruption)
 
     @has_pods
+    @rule(index=st.integers(0, 2))
+    def node_is_lost(self, index):
+        self.world.lose_node(self.pick(index))
+
+    @precondition(lambda self: self.world.children and not self.world.running())
+    @rule()
+    def kueue_admits(self):
+        self.world.admit()
+
+    @precondition(lambda self: self.world.children)
+    @rule()
+    def kueue_evicts(self):
+        self.world.admit(False)
+
+    @has_pods
     @rule()
     def pods_obey(self):
         self.world.obey()
@@ -86,9 +105,13 @@ class Chaos(RuleBasedStateMachine):
     def teardown(self):
         """The job is never lost: left in peace, it succeeds, and then the operator writes nothing more."""
         world = self.world
+        for pod in world.running():
+            if Pod.of(pod).unreachable:
+                world.delete(pod, "DeletionByTaintManager")
         for _ in range(3):
             world.settle().wait(300)
-        world.edit(suspend=False)
+            world.admit()
+        world.edit(suspend=False, cluster={"queue": None, "activeDeadlineSeconds": None})
         world.settle().finish()
         assert world.settle().status.phase == "Succeeded"
         before = world.status

@@ -11,8 +11,10 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer, unused_port
 
 from kubetune_api.status import Status
+from kubetune_operator.identity import Identity
 from kubetune_operator.metrics import Metrics
-from kubetune_operator.reconcile import ask
+from kubetune_operator.observer import ask
+from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import WorkQueue
 
 REPORT = {"runId": "abc", "progress": {"step": 3, "loss": 1.5}}
@@ -74,12 +76,12 @@ def test_the_queue_retries_and_loses_no_wake():
     async def scenario():
         calls, done = [], asyncio.Event()
 
-        async def reconcile(namespace, name, departed):
-            calls.append(departed)
+        async def reconcile(key, news):
+            calls.append((news.woken, news.departed))
             if len(calls) == 1:
                 raise TimeoutError
             if len(calls) == 2:
-                queue.wake(namespace, name, {"pod": 2})
+                queue.wake(key, {"pod": 2})
                 await asyncio.sleep(0)
                 return 3600
             if len(calls) == 3:
@@ -89,13 +91,28 @@ def test_the_queue_retries_and_loses_no_wake():
 
         metrics = Metrics()
         queue = WorkQueue(reconcile, metrics, first_retry_seconds=0)
-        queue.wake("team", "demo", {"pod": 1})
-        queue.wake("team", "demo")
+        queue.wake(("team", "demo"), {"pod": 1})
+        queue.wake(("team", "demo"))
         await asyncio.wait_for(done.wait(), 60)
         await queue.close()
         return calls, metrics.registry.get_sample_value("kubetune_reconcile_errors_total")
 
-    assert asyncio.run(scenario()) == ([[{"pod": 1}], [{"pod": 1}], [{"pod": 2}], []], 1)
+    passes = [(True, [{"pod": 1}]), (False, [{"pod": 1}]), (True, [{"pod": 2}]), (False, [])]
+    assert asyncio.run(scenario()) == (passes, 1)
+
+
+def test_a_warning_is_news_once_and_only_in_its_own_namespace():
+    warnings, job = Warnings(), Identity("team", "demo", "uid")
+
+    def hear(message, namespace="team", time="2030-01-02", reason="FailedCreate"):
+        subject = {"kind": "Job", "name": job.child_name(1), "uid": "child"}
+        event = {"involvedObject": subject, "reason": reason, "message": message, "lastTimestamp": time}
+        return warnings.hear(event | {"metadata": {"namespace": namespace}})
+
+    assert warnings.follow(job, []) == {}
+    assert [hear("quota"), hear("quota")] == [[("team", "demo")], []]
+    assert hear("forged", namespace="other") == hear("old", time="2030-01-01") == hear("idle", reason="Other") == []
+    assert warnings.follow(job, ["child"])["child"].message == "quota"
 
 
 def test_a_deleted_jobs_series_disappear():

@@ -26,6 +26,7 @@ class World:
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.children, self.pods, self.claim = {}, {}, None
         self.departed, self.events, self.created = [], [], []
+        self.warnings, self.settings = {}, SETTINGS
         self._uids = (f"uid-{number}" for number in itertools.count())
 
     # The operator
@@ -38,19 +39,21 @@ class World:
             pods=tuple(map(Pod.of, self.pods.values())),
             departed=tuple(map(Pod.of, self.departed)),
             claim=self.claim,
+            warnings=self.warnings,
             **more,
         )
 
     def reconcile(self, calls=None, refusal=None, report=None):
         """One pass. The operator is killed after `calls` writes; with a `refusal`, no child can be created."""
         seen = self.observe(report=report)
-        decision = decide(seen, SETTINGS, self.now)
+        decision = decide(seen, self.settings, self.now)
         self.departed = []
         if calls != 0:
             self._record(decision)
             for action in decision.actions[: None if calls is None else calls - 1]:
                 if refusal and action.resource in _BY_RESOURCE:
-                    self._record(decide(replace(seen, job=Job.of(self.job), refusal=refusal), SETTINGS, self.now))
+                    refused = replace(seen, job=Job.of(self.job), refusal=refusal)
+                    self._record(decide(refused, self.settings, self.now))
                     break
                 self._apply(action)
         return decision
@@ -67,7 +70,7 @@ class World:
                 body["metadata"]["uid"] = next(self._uids)
                 self.children[body["metadata"]["name"]] = (_BY_RESOURCE[resource], body)
                 self.created.append(body["metadata"]["name"])
-            case Patch(_, _, changes):
+            case Patch(resource, _, changes) if resource == CLAIMS:
                 self.claim = merged(self.claim, changes)
             case Delete(resource, name) if resource == PODS:
                 self.delete(self.pods[name])
@@ -102,7 +105,8 @@ class World:
     def delete(self, pod, disruption=None):
         pod["metadata"].setdefault("deletionTimestamp", (self.now + GRACE).isoformat())
         if disruption:
-            pod["status"]["conditions"] = [{"type": "DisruptionTarget", "status": "True", "reason": disruption}]
+            condition = {"type": "DisruptionTarget", "status": "True", "reason": disruption}
+            pod["status"].setdefault("conditions", []).append(condition)
         if pod["status"]["phase"] in ("Succeeded", "Failed"):
             self.remove(pod)
 
@@ -114,7 +118,24 @@ class World:
         for pod in self.pods_of(name):
             self.delete(pod)
 
+    # Kueue
+
+    def admit(self, admitted=True):
+        """Or evict. The child's controller then deletes its pods, and holds that against nobody."""
+        for name, (_, child) in self.children.items():
+            if child.get("status", {}) == {}:
+                child["spec"].get("runPolicy", child["spec"])["suspend"] = not admitted
+                if not admitted:
+                    child.pop("status", None)
+                    for pod in self.pods_of(name):
+                        self.delete(pod)
+
     # The child's controller, and the kubelet
+
+    def lose_node(self, pod):
+        """The node controller has noticed. The pod stays as it was last seen, and obeys nobody."""
+        stale = [{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "True"}]
+        pod["status"].setdefault("conditions", []).extend(stale)
 
     def pods_of(self, child):
         return [pod for name, pod in self.pods.items() if name.rpartition("-")[0] == child]
@@ -127,8 +148,9 @@ class World:
 
     def start_pods(self, state=None):
         for name, (backend, child) in self.children.items():
-            nodes = child["spec"].get("parallelism") or child["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"]
-            for node in range(0 if "status" in child else nodes):
+            if backend.is_suspended(child):
+                continue
+            for node in range(0 if "status" in child else backend.nodes(child)):
                 labels = child["metadata"]["labels"] | {backend.index_label: str(node)}
                 container = {"name": "pytorch", "state": state or {"running": {}}}
                 self.pods[f"{name}-{node}"] = {
@@ -161,6 +183,8 @@ class World:
         """Fail a child that has lost a pod and delete its others, or complete one whose pods have all succeeded."""
         for name, (backend, child) in self.children.items():
             pods = self.pods_of(name)
+            if backend.is_suspended(child):
+                continue
             if any(pod["status"]["phase"] == "Failed" or "deletionTimestamp" in pod["metadata"] for pod in pods):
                 child["status"] = {"conditions": [{"type": "Failed", "status": "True", "message": "A pod failed."}]}
                 for pod in self.running():
@@ -172,7 +196,7 @@ class World:
 
     def obey(self, step=None):
         for pod in self.running():
-            if "deletionTimestamp" in pod["metadata"]:
+            if "deletionTimestamp" in pod["metadata"] and not Pod.of(pod).unreachable:
                 self.exit(pod, 75, "Interrupted", step=step)
 
     def settle(self, step=None):

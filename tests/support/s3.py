@@ -1,16 +1,15 @@
 """A real S3 server, SeaweedFS, on loopback."""
 
 import json
-import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-import pytest
 from pyarrow import fs
 
 from tests.support.commands import eventually
+from tests.support.tools import require
 
 SECRET = "a-secret-of-the-object-store"
 _PORTS = [f"-{server}.port{kind}" for server in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
@@ -45,8 +44,7 @@ class ObjectStore:
 
 @contextmanager
 def running_store(folder):
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS's weed is not on the PATH")
+    require("weed")
     with ExitStack() as held:
         ports = {flag: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for flag in _PORTS}
     user = {"name": "tests", "credentials": [{"accessKey": "tests", "secretKey": SECRET}], "actions": ["Admin"]}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field, GetPydanticSchema, WithJsonSchema
 from pydantic_core import core_schema
 
-from kubetune_api.base import Location, Name, Rule, Section
+from kubetune_api.base import Count, Location, Name, Rule, Section
 
 WORKSPACE: Final = "/workspace"
 GPU_RESOURCE: Final = "nvidia.com/gpu"
@@ -189,6 +189,11 @@ class ClusterSpec(Section):
     max_restarts: Id = 3
     """How many failures in a row with no new checkpoint are tried again. Preemption, eviction and the loss of a
     pod do not count."""
+    active_deadline_seconds: Count | None = None
+    """The job saves a checkpoint and fails once it has been active for this long, over all its attempts. Time in a
+    queue does not count, and suspending the job sets the clock back."""
+    queue: Annotated[str, Field(max_length=63, pattern=rf"^{_LABEL}(\.{_LABEL})*$")] | None = None
+    """A LocalQueue of Kueue. Each attempt waits there until it is admitted."""
     termination_grace_period_seconds: Annotated[int, Field(ge=1, le=86400)] = 120
     """The time that a pod has to finish its step and save a checkpoint when it is told to stop."""
     resources: Resources = Resources()
@@ -204,7 +209,8 @@ class ClusterSpec(Section):
     node_selector: Labels = {}
     """Labels that a node must have."""
     tolerations: Annotated[list[Toleration], Field(max_length=64)] = []
-    """Taints that the pods tolerate. Pods with GPUs also tolerate nvidia.com/gpu."""
+    """Taints that the pods tolerate. Pods with GPUs also tolerate nvidia.com/gpu. A node that is unreachable or not
+    ready is borne for 10 seconds, unless its taint is named here."""
     affinity: Native | None = None
     """Scheduling constraints, as in a pod."""
     priority_class_name: ObjectName | None = None

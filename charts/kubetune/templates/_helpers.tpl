@@ -12,3 +12,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- define "kubetune.metricsReaders" -}}
+{{ append (.Values.networkPolicy.metricsFrom | default list) .Release.Namespace | uniq | toJson }}
+{{- end }}
+
+{{- define "kubetune.monitoringMetadata" -}}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{ merge (include "kubetune.labels" . | fromYaml) (.Values.monitoring.labels | default dict) | toJson }}
+{{- end }}

@@ -18,7 +18,13 @@ spec:
       serviceAccountName: {{ include "kubetune.name" . }}
       imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
+      tolerations:
+        {{- range .Values.operator.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+        # No job restarts while the operator waits on a dead node, which by default it would do for five minutes.
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -34,6 +40,14 @@ spec:
             {{- range .Values.trainer.serviceAccounts }}
             - {{ printf "--service-account=%s" . | quote }}
             {{- end }}
+            {{- range .Values.operator.namespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- if (.Values.networkPolicy).enabled }}
+            {{- range include "kubetune.metricsReaders" . | fromJsonArray }}
+            - --network-policy-from={{ . }}
+            {{- end }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 9401}
             - {name: health, containerPort: 9402}
@@ -41,6 +55,9 @@ spec:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
             failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10

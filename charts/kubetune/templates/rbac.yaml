@@ -4,12 +4,18 @@ metadata:
   name: {{ include "kubetune.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kubetune.labels" . | nindent 4 }}
+{{- /* A Role in each namespace that is served, or one ClusterRole for them all. */}}
+{{- range $namespace := .Values.operator.namespaces | default (list "") }}
+{{- $kind := ternary "Role" "ClusterRole" (ne $namespace "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "kubetune.name" . }}
-  labels: {{- include "kubetune.labels" . | nindent 4 }}
+  name: {{ include "kubetune.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "kubetune.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [kubetune.io]
     resources: [finetunejobs]
@@ -34,18 +40,27 @@ rules:
     verbs: [get, create, patch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list, watch]
+  {{- if ($.Values.networkPolicy).enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, create, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "kubetune.name" . }}
-  labels: {{- include "kubetune.labels" . | nindent 4 }}
+  name: {{ include "kubetune.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "kubetune.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "kubetune.name" . }}
+  kind: {{ $kind }}
+  name: {{ include "kubetune.name" $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "kubetune.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ include "kubetune.name" $ }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

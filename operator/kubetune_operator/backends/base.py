@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from kubetune_api.spec import Spec
 from kubetune_api.status import BackendName
-from kubetune_operator.identity import ATTEMPT_LABEL, Identity
+from kubetune_operator.identity import ATTEMPT_LABEL, QUEUE_LABEL, Identity
 from kubetune_operator.resources import Create, Object, Resource
 
 
@@ -30,7 +30,13 @@ class Attempt:
 
     @property
     def metadata(self) -> Object:
-        return self.job.owned(self.name, self.labels)
+        queue = self.spec.cluster.queue
+        return self.job.owned(self.name, self.labels | ({QUEUE_LABEL: queue} if queue else {}))
+
+    @property
+    def suspended(self) -> bool:
+        """Kueue would suspend the child itself. This way, a job does not jump a queue that has no Kueue to keep it."""
+        return self.spec.cluster.queue is not None
 
 
 class Backend(ABC):
@@ -44,3 +50,10 @@ class Backend(ABC):
     @abstractmethod
     def launch(self, attempt: Attempt) -> list[Create]:
         """What to create, with the child last."""
+
+    @abstractmethod
+    def nodes(self, child: Object) -> int:
+        """How many pods the child runs."""
+
+    @abstractmethod
+    def is_suspended(self, child: Object) -> bool: ...

@@ -3,7 +3,7 @@
 from kubetune_operator.backends.base import Attempt, Backend
 from kubetune_operator.backends.pod import RENDEZVOUS_PORT, pod_template
 from kubetune_operator.identity import UID_LABEL, Identity
-from kubetune_operator.resources import JOBS, SERVICES, Create
+from kubetune_operator.resources import JOBS, SERVICES, Create, Object
 
 
 class IndexedJob(Backend):
@@ -21,10 +21,17 @@ class IndexedJob(Backend):
             "completions": nodes,
             "parallelism": nodes,
             "backoffLimit": 0,  # a replaced pod could not join the others
+            "suspend": attempt.suspended,
             "template": template,
         }
         job = Create(JOBS, JOBS.new(attempt.metadata, spec=spec))
         return [_service(attempt.job), job] if nodes > 1 else [job]
+
+    def nodes(self, child: Object) -> int:
+        return int(child["spec"]["completions"])
+
+    def is_suspended(self, child: Object) -> bool:
+        return bool(child["spec"].get("suspend"))
 
 
 def _service(job: Identity) -> Create:

@@ -16,6 +16,8 @@ CONTAINER: Final = "pytorch"  # Kubeflow accepts no other name
 RENDEZVOUS_PORT: Final = 23456
 MANIFEST_ANNOTATION: Final = "kubetune.io/manifest"
 
+_LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_LOST_NODE_SECONDS = 10  # Kubernetes' default is 300, during which the other nodes' GPUs stand idle.
 _MANIFEST_DIR = "/etc/kubetune"
 _PASSED_ON = {
     "affinity",
@@ -60,8 +62,7 @@ def pod_template(attempt: Attempt, *, first_host: str, index_label: str) -> Obje
             **cluster.model_dump(mode="json", include=_PASSED_ON, exclude_none=True),
             "containers": [container],
             "volumes": [*volumes.values(), *given["volumes"]],
-            "tolerations": given["tolerations"]
-            + [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in gpus],
+            "tolerations": _tolerations(cluster),
             "securityContext": given["securityContext"]
             | {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
             | {"fsGroupChangePolicy": "OnRootMismatch"},
@@ -71,6 +72,18 @@ def pod_template(attempt: Attempt, *, first_host: str, index_label: str) -> Obje
             "shareProcessNamespace": True,
         },
     }
+
+
+def _tolerations(cluster: ClusterSpec) -> list[Object]:
+    ours: list[Object] = [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+        for taint in _LOST_NODE_TAINTS
+        if not any(theirs.key == taint and theirs.effect in (None, "NoExecute") for theirs in cluster.tolerations)
+    ]
+    if cluster.gpus_per_node:
+        ours.append({"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
+    # Kubernetes goes by the first that matches, and a toleration of every taint would keep a pod on a dead node.
+    return [*ours, *(toleration.to_dict() for toleration in cluster.tolerations)]
 
 
 def _command(attempt: Attempt) -> list[str]:

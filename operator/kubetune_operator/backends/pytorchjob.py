@@ -2,7 +2,7 @@
 
 from kubetune_operator.backends.base import Attempt, Backend
 from kubetune_operator.backends.pod import pod_template
-from kubetune_operator.resources import PYTORCHJOBS, Create
+from kubetune_operator.resources import PYTORCHJOBS, Create, Object
 
 
 class PyTorchJob(Backend):
@@ -18,7 +18,14 @@ class PyTorchJob(Backend):
         workers = {"replicas": cluster.nodes, "restartPolicy": "Never", "template": template}
         spec = {
             "nprocPerNode": str(cluster.processes),
-            "runPolicy": {"cleanPodPolicy": "Running"},  # by default the survivors of a failure keep their GPUs
+            # By default the survivors of a failure keep their GPUs.
+            "runPolicy": {"cleanPodPolicy": "Running", "suspend": attempt.suspended},
             "pytorchReplicaSpecs": {"Worker": workers},
         }
         return [Create(PYTORCHJOBS, PYTORCHJOBS.new(attempt.metadata, spec=spec))]
+
+    def nodes(self, child: Object) -> int:
+        return int(child["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"])
+
+    def is_suspended(self, child: Object) -> bool:
+        return bool(child["spec"].get("runPolicy", {}).get("suspend"))

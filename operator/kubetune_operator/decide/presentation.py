@@ -12,7 +12,7 @@ _TRUE_IN: dict[Literal["Succeeded", "Failed", "Ready", "Reconciling", "Stalled"]
     "Succeeded": {"Succeeded"},
     "Failed": {"Failed"},
     "Ready": {"Succeeded"},
-    "Reconciling": {"Pending", "Running", "Restarting"},
+    "Reconciling": {"Pending", "Queued", "Running", "Restarting"},
     "Stalled": {"Failed"},
 }
 

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Final, get_args
 
-from kubetune_api.errors import ExitCode, PeerLostError
+from kubetune_api.errors import DiskFullError, ExitCode, PeerLostError, StalledError
 from kubetune_api.status import Cause, Child, Ending
 from kubetune_operator.observation import Exit, Pod, Workload
 
 ABANDON_AFTER: Final = timedelta(seconds=15)
 """A pod that outlasts its grace period by this much is on a dead node. Should it come back, it finds itself fenced."""
+CHARGED: Final = ("Fault", "Symptom")
+"""The causes that count against cluster.maxRestarts."""
 
 _SIGKILL, _SIGTERM = 137, 143
 _Evidence = tuple[Cause, str, str]
@@ -21,7 +23,7 @@ _Evidence = tuple[Cause, str, str]
 
 def is_live(pod: Pod, now: datetime) -> bool:
     """Whether the pod may still write to the run directory."""
-    return pod.exit is None and (pod.deadline is None or now < pod.deadline + ABANDON_AFTER)
+    return pod.exit is None and (pod.deadline is None or (not pod.unreachable and now < pod.deadline + ABANDON_AFTER))
 
 
 def exported(pod: Pod, run_dir: str) -> str | None:
@@ -43,10 +45,13 @@ def find_ending(
     evidence: list[_Evidence] = [(known.cause, known.reason, known.message)] if known else []
     # Among equals the first is told: an eviction before the deletion that it brings, and that before an exit 75.
     for pod in pods:
-        if pod.disruption:
+        if pod.unreachable and pod.deadline:
+            evidence.append(("Disruption", "NodeLost", f"The node of pod {pod.name} stopped reporting."))
+        elif pod.disruption:
             message = f"Pod {pod.name} was taken away: {pod.disruption.message}"
             evidence.append(("Disruption", pod.disruption.reason, message))
-    if not known:  # later on, things are deleted because the attempt is ending
+    hung = any(pod.exit and pod.exit.result and pod.exit.result.reason == StalledError.reason for pod in pods)
+    if not known and not hung:  # later on, things are deleted because the attempt is ending
         evidence += _deletions(record, child, pods, present)
     for pod in sorted(pods, key=lambda pod: pod.node):
         evidence += _testimony(pod, run_dir, now)
@@ -54,8 +59,14 @@ def find_ending(
         evidence.append(("Symptom", "ChildEnded", f"{child.name} ended: {child.final.message}"))
     if not evidence:
         return None
-    cause, reason, message = min(evidence, key=lambda item: get_args(Cause).index(item[0]))
+    cause, reason, message = min(evidence, key=_weight)
     return Ending(cause=cause, reason=reason, message=message, time=known.time if known else now)
+
+
+def _weight(evidence: _Evidence) -> tuple[int, bool]:
+    """The least is the weightiest. A node that gave up on a hang knows more than one that only saw it go."""
+    cause, reason, _ = evidence
+    return get_args(Cause).index(cause), reason != StalledError.reason
 
 
 def _testimony(pod: Pod, run_dir: str, now: datetime) -> Iterator[_Evidence]:
@@ -79,8 +90,10 @@ def _last_words(pod: Pod, ended: Exit) -> Iterator[_Evidence]:
     if ended.why.reason == "OOMKilled":
         advice = "Raise cluster.resources.limits.memory, or lower runtime.microBatchTokens."
         yield "Fault", "OOMKilled", f"Pod {pod.name} ran out of memory. {advice}"
-    elif result and result.reason == PeerLostError.reason:
+    elif result and result.reason in (PeerLostError.reason, StalledError.reason):  # either may be a dead node's doing
         yield "Symptom", result.reason, f"Pod {pod.name}: {result.message}"
+    elif result and result.reason == DiskFullError.reason:
+        yield "Fault", result.reason, f"Pod {pod.name}: {result.message}. Raising cluster.storage.size adds room."
     elif result and result.outcome == "Failed":
         yield "Fault", result.reason, f"Pod {pod.name}: {result.message}"
     elif pod.deadline and ended.code in (None, ExitCode.INTERRUPTED, _SIGKILL, _SIGTERM):

@@ -1,0 +1,111 @@
+"""Gathers what there is to see of one job, at one of three costs.
+
+A consistent list may cost the API server a scan of the whole namespace, which a thousand jobs cannot each ask for
+every few seconds. So a pass starts from memory or from the server's cache, and looks exactly only before it acts.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+from http import HTTPStatus
+from typing import Final
+
+import aiohttp
+
+from kubetune_api.records import REPORT_PATH, TRAINER_PORT, Report
+from kubetune_operator import storage, untrusted
+from kubetune_operator.backends import BACKENDS
+from kubetune_operator.identity import UID_LABEL
+from kubetune_operator.kube import Kube
+from kubetune_operator.observation import Job, Observation, Pod, Workload
+from kubetune_operator.resources import CLAIMS, FINETUNEJOBS, PODS, Key, Object, Resource
+from kubetune_operator.warning_events import Warnings
+
+_MEMORY_SECONDS: Final = 120
+
+
+@dataclass(frozen=True)
+class Sight:
+    stored: Object
+    """The job as the API server has it. A status is written over this very version, or not at all."""
+    seen: Observation
+    exact: bool
+    """Whether it shows every change that was made before it."""
+    time: float
+
+
+class Observer:
+    def __init__(self, kube: Kube, http: aiohttp.ClientSession, warnings: Warnings) -> None:
+        self._kube, self._http, self._warnings = kube, http, warnings
+        self._running: dict[Key, Sight] = {}
+
+    def remember(self, key: Key, sight: Sight) -> None:
+        if sight.seen.report:
+            self._running[key] = sight
+
+    async def recall(self, key: Key, *, unchanged: bool) -> Sight | None:
+        """The last sight of a running job with its latest progress, for no API call. It is given out once."""
+        sight = self._running.pop(key, None)
+        if sight is None or not unchanged or time.monotonic() > sight.time + _MEMORY_SECONDS:
+            return None
+        report = await self._report(sight.seen.job, sight.seen.pods)
+        return replace(sight, seen=replace(sight.seen, report=report), exact=False) if report else None
+
+    async def look(self, key: Key, departed: list[Object], *, exact: bool) -> Sight | None:
+        """None if the job is gone."""
+        namespace, name = key
+        stored = await self._kube.get(FINETUNEJOBS, namespace, name)
+        if stored is None or "deletionTimestamp" in stored["metadata"]:
+            self._warnings.forget(key)
+            return None
+        job = Job.of(stored)
+        selector = f"{UID_LABEL}={job.identity.uid}"
+        is_new = job.status.attempt == 0  # An attempt is recorded before it is made, so there is nothing to miss.
+
+        async def find(resource: Resource) -> list[Object] | None:
+            return await self._kube.find(resource, namespace, selector, cached=is_new or not exact)
+
+        found = {backend: await find(backend.resource) for backend in BACKENDS.values()}
+        children = tuple(
+            Workload.of(backend, child)
+            for backend, listed in found.items()
+            for child in listed or ()
+            if "deletionTimestamp" not in child["metadata"]
+        )
+        # After the children, so that whatever a child's controller has reacted to is seen as well.
+        pods = () if is_new else tuple(map(Pod.of, await find(PODS) or ()))
+        claim = await self._kube.get(CLAIMS, namespace, storage.claim_name(job.identity, job.cluster))
+        uids = [child.uid for child in children] + [pod.uid for pod in pods]
+        uids += [claim["metadata"]["uid"]] if claim else []
+        seen = Observation(
+            job=job,
+            backends=frozenset(backend.name for backend, listed in found.items() if listed is not None),
+            children=children,
+            pods=pods,
+            departed=tuple(
+                Pod.of(pod) for pod in departed if pod["metadata"]["labels"].get(UID_LABEL) == job.identity.uid
+            ),
+            claim=claim,
+            warnings=self._warnings.follow(job.identity, uids),
+            report=await self._report(job, pods),
+        )
+        return Sight(stored, seen, exact or is_new, time.monotonic())
+
+    async def _report(self, job: Job, pods: tuple[Pod, ...]) -> Report | None:
+        first = next((pod for pod in pods if (pod.attempt, pod.node) == (job.status.attempt, 0)), None)
+        # The address of a pod on a lost node would only keep the pass waiting.
+        return await ask(self._http, first.address) if first and first.address and not first.unreachable else None
+
+
+async def ask(http: aiohttp.ClientSession, address: str, port: int = TRAINER_PORT) -> Report | None:
+    """A trainer's progress. It may not be listening yet, and whatever does listen may answer anything."""
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    content = b""
+    try:
+        async with asyncio.timeout(2), http.get(f"{url}{REPORT_PATH}", allow_redirects=False) as response:
+            async for chunk in response.content.iter_any():
+                if len(content := content + chunk) > untrusted.MAX_REPORT_BYTES:
+                    return None
+    except (aiohttp.ClientError, TimeoutError):
+        return None
+    return untrusted.report(content) if response.status == HTTPStatus.OK else None

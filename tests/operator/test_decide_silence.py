@@ -1,0 +1,50 @@
+"""Failures that nobody reports: a node that is lost, and a pod that hangs."""
+
+import pytest
+
+from kubetune_api.records import Report
+from kubetune_operator.decide.underway import PATIENCE
+from kubetune_operator.resources import PODS, Delete
+from tests.operator.world import World
+
+
+@pytest.mark.parametrize("peer_says", [None, "PeerLost", "Stalled"])
+def test_a_lost_node_is_not_waited_for_and_costs_nothing(world, peer_says):
+    lost = world.pod(1)
+    world.edit(cluster={"maxRestarts": 0})
+    world.lose_node(lost)
+    if peer_says:
+        world.exit(world.pod(0), 1, peer_says)
+    else:
+        assert world.settle().status.attempt == 1, "a node may come back until Kubernetes evicts its pods"
+        world.delete(lost, "DeletionByTaintManager")
+    status = world.settle().status
+    assert (status.phase, status.attempt, status.restarts_by_reason) == ("Running", 2, {"NodeLost": 1})
+
+    world.exit(lost, 1, "Fenced")
+    assert world.settle().status == status, "what it says when it comes back changes nothing"
+
+
+def test_a_hang_is_not_taken_for_the_deletion_that_follows_it(world):
+    world.exit(world.pod(1), 1, "Stalled")
+    world.run_controller()
+    assert world.settle().status.restarts_by_reason == {"Stalled": 1}
+
+
+def test_a_frozen_peer_gets_no_grace(world):
+    world.exit(world.pod(1), 1, "Stalled")
+    assert Delete(PODS, world.pod(0)["metadata"]["name"], grace_seconds=5) in world.reconcile().actions
+
+
+def test_a_pod_that_freezes_whole_is_ended_by_the_operator():
+    world = World(cluster={"nodes": 1}, runtime={"stallTimeoutSeconds": 60}).settle()
+    world.wait(3600)
+    assert world.settle().status.attempt == 1, "one that has never answered may only be out of the operator's reach"
+    for _ in range(2):
+        world.reconcile(report=Report())
+        world.reconcile()
+        world.wait(59 + PATIENCE.total_seconds())
+        assert world.settle().status.attempt == 1
+    world.wait(1)
+    status = world.settle().status
+    assert (status.attempt, status.last_failure.reason, status.failures) == (2, "Stalled", 1)
