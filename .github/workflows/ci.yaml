@@ -18,6 +18,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: sudo apt-get update && make tools
       - run: make test
       - run: .venv/bin/ruff check && .venv/bin/ruff format --check && .venv/bin/mypy
 
@@ -29,6 +34,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - run: sudo apt-get update && make tools
       - run: hack/kind-up
       - name: Install Kubeflow's Training Operator
         run: |

@@ -54,6 +54,11 @@ class Namespace:
     def find(self, kind, *filters):
         return json.loads(self.kubectl("get", kind, "--output=json", *filters))["items"]
 
+    def evict(self, pod):
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(body).encode())
+
 
 @dataclass(frozen=True)
 class Volume:
@@ -112,6 +117,10 @@ class FineTuneJob:
 
     def until_past(self, step, timeout=TIMEOUT_SECONDS):
         return self.until(lambda status: status.get("progress", {}).get("step", 0) > step, timeout)
+
+    def until_reason(self, reason):
+        """What the Ready condition says, once it gives this reason."""
+        return ready(self.until(lambda status: ready(status)["reason"] == reason))["message"]
 
     def edit(self, **spec):
         self.namespace.kubectl("patch", "ftj", self.name, "--type=merge", "--patch", json.dumps({"spec": spec}))

@@ -6,6 +6,8 @@ It keeps the real one's contract for a PyTorchJob of workers that never restart,
 - PET_NNODES and PET_NPROC_PER_NODE come after the job's own variables. With no Master, nothing names the first node.
 - One failed pod fails the job for good, and so does a running pod that is being deleted.
 - A pod that vanishes outright is created again, alone, under the same name.
+- runPolicy.suspend deletes the pods and Services, and clearing it makes them again under the same names.
+- A pod that the API server refuses shows only as a FailedCreatePod event, and is tried again.
 - At the end the other pods run on, unless cleanPodPolicy says otherwise.
 
 What the real webhook would refuse, or what this does not model, is put in `objections` and never run.
@@ -19,6 +21,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 from kubernetes import client, config
+from urllib3.exceptions import HTTPError
 
 PREFIX = "training.kubeflow.org"
 PORT = {"name": "pytorchjob-port", "containerPort": 23456}
@@ -43,7 +46,7 @@ def webhook_objections(job):
 def _not_modelled(job):
     spec, roles = job["spec"], job["spec"]["pytorchReplicaSpecs"]
     used = spec.keys() - {"nprocPerNode", "runPolicy", "pytorchReplicaSpecs"} | roles.keys() - {"Worker"}
-    used |= {name for name, value in spec.get("runPolicy", {}).items() if value and name != "cleanPodPolicy"}
+    used |= {name for name, value in spec.get("runPolicy", {}).items() if value} - {"cleanPodPolicy", "suspend"}
     used |= {replicas.get("restartPolicy", "OnFailure") for replicas in roles.values()} - {"Never"}
     return [f"{name} is not modelled" for name in sorted(used)]
 
@@ -53,6 +56,7 @@ class PyTorchJobController:
 
     def __init__(self, namespace):
         self.objections = set()
+        self._warned = set()
         self._api = config.new_client_from_config()
         self._core = f"/api/v1/namespaces/{namespace}"
         self._jobs = f"/apis/kubeflow.org/v1/namespaces/{namespace}/pytorchjobs"
@@ -76,15 +80,21 @@ class PyTorchJobController:
                     if not objections and "deletionTimestamp" not in job["metadata"]:
                         self._reconcile(job)
             except client.ApiException as error:
-                if error.status not in (404, 409):  # those are races, and the next round sees how they ended
+                # A race, whose end the next round sees, or an API server that is starting.
+                if error.status not in (0, 404, 409, 429, 503):
                     self.objections.add(error.reason)
+            except HTTPError:
+                pass  # the API server is down
 
     def _reconcile(self, job):
         name, replicas = job["metadata"]["name"], job["spec"]["pytorchReplicaSpecs"]["Worker"].get("replicas", 1)
         listed = self._call("GET", f"{self._core}/pods", labelSelector=f"{PREFIX}/job-name={name}")["items"]
         pods = {pod["metadata"]["name"]: pod for pod in listed}
         if any(_holds(job, final) for final in ("Succeeded", "Failed")):
-            self._clean_up(job, listed)
+            self._clean_up(listed, job["spec"].get("runPolicy", {}).get("cleanPodPolicy", "None"))
+            return
+        if job["spec"].get("runPolicy", {}).get("suspend"):
+            self._clean_up(listed, "All")
             return
         for index in range(replicas):
             if f"{name}-worker-{index}" not in pods:
@@ -116,14 +126,27 @@ class PyTorchJobController:
             container.setdefault("env", []).extend({"name": key, "value": value} for key, value in env.items())
         ports = next(c for c in pod["spec"]["containers"] if c["name"] == "pytorch").setdefault("ports", [])
         ports += [] if any(port.get("name") == PORT["name"] for port in ports) else [PORT]
-        self._call("POST", f"{self._core}/pods", pod)
+        try:
+            self._call("POST", f"{self._core}/pods", pod)
+        except client.ApiException as error:
+            if error.status not in (403, 422):
+                raise
+            self._warn(job, "FailedCreatePod", f"Error creating: {error.reason}")
+            return
 
         service_ports = [{"name": port["name"], "port": port["containerPort"]} for port in ports]
         spec = {"clusterIP": "None", "selector": selector, "ports": service_ports}
         self._call("POST", f"{self._core}/services", {"metadata": metadata | {"labels": selector}, "spec": spec})
 
-    def _clean_up(self, job, pods):
-        policy = job["spec"].get("runPolicy", {}).get("cleanPodPolicy", "None")
+    def _warn(self, job, reason, message):
+        metadata = job["metadata"]
+        if (metadata["uid"], message) not in self._warned:
+            self._warned.add((metadata["uid"], message))
+            subject = {"kind": "PyTorchJob"} | {key: metadata[key] for key in ("namespace", "name", "uid")}
+            event = {"metadata": {"generateName": metadata["name"]}, "involvedObject": subject, "type": "Warning"}
+            self._call("POST", f"{self._core}/events", event | {"reason": reason, "message": message})
+
+    def _clean_up(self, pods, policy):
         for pod in pods:
             doomed = policy == "All" or (policy == "Running" and pod["status"]["phase"] in ("Running", "Pending"))
             if doomed and "deletionTimestamp" not in pod["metadata"]:

@@ -1,13 +1,14 @@
 """What a real API server makes of the CRD, of our children and of the operator's rights. No trainer runs."""
 
 import json
+import subprocess
 
 import pytest
 
 from kubetune_api.manifest import parse_job
 from kubetune_operator.backends import BACKENDS, Attempt
 from kubetune_operator.identity import Identity
-from tests.e2e.cluster import CommandError
+from tests.e2e.cluster import CommandError, eventually
 from tests.operator.manifests import ACCEPTED, EVERY_CLUSTER_FIELD, REFUSED, manifest
 
 pytestmark = pytest.mark.e2e
@@ -51,9 +52,28 @@ def test_a_child_with_every_field_is_valid_and_so_is_its_pod(namespace, backend)
     assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
 
 
+@pytest.mark.parametrize(("role", "allowed"), [("view", {"list"}), ("edit", {"list", "create", "delete"})])
+def test_the_built_in_roles_cover_jobs_in_their_namespace_alone(namespace, role, allowed):
+    def may(*request):
+        command = ["kubectl", "--namespace", namespace.name, "auth", "can-i", f"--as={role}-user", *request]
+        return subprocess.run(command, capture_output=True).stdout.startswith(b"yes")
+
+    namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}-user")
+    eventually(lambda: {verb for verb in ("list", "create", "delete") if may(verb, "finetunejobs")} == allowed, 30)
+    assert not may("update", "finetunejobs", "--subresource=status")
+    assert not may("list", "finetunejobs", "--namespace=default")
+
+
 @pytest.mark.parametrize(
     "request_",
-    ["get secrets", "create pods", "create pods --subresource=exec", "patch finetunejobs", "delete pvc"],
+    [
+        "get secrets",
+        "create pods",
+        "create pods --subresource=exec",
+        "patch finetunejobs",
+        "update finetunejobs",
+        "delete pvc",
+    ],
 )
 def test_what_the_operator_may_not_do(operator, namespace, request_):
     account = f"--as=system:serviceaccount:{operator.namespace.name}:{operator.name}"

@@ -1,18 +1,14 @@
 """What a user does to a job, and what goes wrong with one."""
 
+import json
+
 import pytest
 
 from tests.e2e.cluster import eventually, ready
+from tests.e2e.installation import BROKEN
 from tests.support.jobs import write_rows
 
 pytestmark = pytest.mark.e2e
-
-# Python cannot start with this, so the pod ends at once, with no result.
-BROKEN = {"env": [{"name": "PYTHONHOME", "value": "/nowhere"}]}
-
-
-def until_reason(job, reason):
-    return ready(job.until(lambda status: ready(status)["reason"] == reason))["message"]
 
 
 def test_bad_data_fails_at_once_in_the_trainers_words(backend, submit, volume, tmp_path):
@@ -106,30 +102,32 @@ def test_the_jobs_own_claim(submit, namespace, delete_with_job):
     eventually(lambda: job.pod_names() == [] and (claim() is None) == delete_with_job)
 
 
-def test_each_obstacle_is_explained(submit, namespace):
-    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "token"}}}
-    job = submit("held-up", cluster={"backend": "job", "serviceAccountName": "admin"})
-    assert "trainer.serviceAccounts" in until_reason(job, "ServiceAccountNotPermitted")
-
-    job.edit(cluster={"serviceAccountName": "default", "storage": {"claimName": "absent"}})
-    assert "no claim absent" in until_reason(job, "ClaimNotFound")
-
-    job.edit(cluster={"storage": {"claimName": "workspace"}, "envFrom": [{"secretRefs": {"name": "absent"}}]})
-    assert "secretRefs" in until_reason(job, "InvalidSpec")
-
-    job.edit(cluster={"envFrom": [], "nodeSelector": {"pool": "absent"}})
-    assert "selector" in until_reason(job, "Unschedulable")
-
-    job.edit(cluster={"nodeSelector": None, "env": [secret]})
-    assert 'secret "absent" not found' in until_reason(job, "CreateContainerConfigError")
+def test_the_deadline_saves_and_fails(submit):
+    job = submit("overdue")
+    job.until_past(0)
+    job.edit(cluster={"activeDeadlineSeconds": 1})
+    status = job.until_phase("Failed")
+    assert (ready(status)["reason"], status["attempt"]) == ("DeadlineExceeded", 1)
+    assert status["checkpoint"]["step"] == status["progress"]["step"]
 
 
-def test_a_quota_holds_a_job_until_it_is_lifted(submit, namespace):
-    namespace.kubectl("create", "quota", "no-jobs", "--hard=count/jobs.batch=0")
-    try:
-        eventually(lambda: namespace.get("quota", "no-jobs").get("status", {}).get("used"))
-        job = submit("over-quota", cluster={"backend": "job"})
-        assert "exceeded quota" in until_reason(job, "Forbidden")
-    finally:
-        namespace.kubectl("delete", "quota", "no-jobs")
-    assert job.until_phase("Running")["attempt"] == 1
+def test_a_queue_admits_evicts_and_admits_again(backend, submit):
+    """The test plays Kueue's part, which is to clear and set the child's suspend field."""
+    job = submit(f"queued-{backend}", cluster={"backend": backend, "queue": "gpus", "maxRestarts": 0})
+
+    def admit(admitted):
+        spec = {"suspend": not admitted}
+        patch = json.dumps({"spec": spec if backend == "job" else {"runPolicy": spec}})
+        job.namespace.kubectl("patch", backend, child["metadata"]["name"], "--type=merge", "--patch", patch)
+
+    (child,) = eventually(lambda: job.find(backend))
+    assert child["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "gpus"
+    assert (job.status["phase"], job.pod_names()) == ("Queued", [])
+    admit(True)
+    reached = job.until_past(0)["progress"]["step"]
+    admit(False)
+    job.until(lambda status: status["phase"] == "Queued" and status.get("checkpoint", {}).get("step", 0) >= reached)
+    eventually(lambda: job.pod_names() == [])
+    admit(True)
+    status = job.until_phase("Running")
+    assert (status["attempt"], status["restarts"], status["child"]["uid"]) == (1, 0, child["metadata"]["uid"])

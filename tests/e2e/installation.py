@@ -1,0 +1,176 @@
+"""Sets a cluster up for jobs, for the tests and the benchmarks alike. hack/e2e-images builds the images."""
+
+import contextlib
+import functools
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.e2e.cluster import Namespace, Volume, run
+from tests.e2e.pytorchjob_controller import PyTorchJobController
+from tests.operator.chart import CHART
+from tests.support.jobs import sums, write_rows
+
+OPERATOR_IMAGE = os.environ.get("KUBETUNE_E2E_OPERATOR_IMAGE", "kubetune-operator:e2e")
+TRAINER_IMAGE = os.environ.get("KUBETUNE_E2E_TRAINER_IMAGE", "kubetune-trainer:e2e")
+PYTORCHJOB_CRD = "pytorchjobs.kubeflow.org"
+INSTALLED_BY_TESTS = "kubetune.io/installed-by-tests"
+TESTCLUSTER = Path(__file__).parents[2] / "hack/testcluster"
+SAFE_NODE = {"kubernetes.io/hostname": "node-1"}
+"""On hack/testcluster, the operator and the pod that serves files stay here, and faults strike node-2."""
+RESTRICTED_CONTAINER = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
+RESTRICTED_POD = {
+    "securityContext": {"runAsNonRoot": True, "fsGroup": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
+}
+# Python cannot start with this, so the pod ends at once, with no result.
+BROKEN = {"env": [{"name": "PYTHONHOME", "value": "/nowhere"}]}
+
+_APART = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"trainer": "e2e"}}}
+TINY_JOB = {
+    "model": {"name": "tiny", "dtype": "float32"},
+    "adapter": {"dropout": 0.1},
+    "data": {"train": [{"path": "sums.jsonl"}]},
+    "training": {"batchSize": 4, "learningRate": 3e-3, "maxSteps": 1_000_000},
+    "cluster": {
+        "gpusPerNode": 0,
+        "storage": {"claimName": "workspace"},
+        "resources": {"requests": {"cpu": "100m"}, "limits": {"cpu": 1}},
+        "podLabels": {"trainer": "e2e"},
+        "affinity": {
+            "podAntiAffinity": {
+                "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": _APART}]
+            }
+        },
+    },
+}
+
+
+@functools.cache
+def is_testcluster():
+    return run("kubectl", "config", "current-context").strip() == b"testcluster"
+
+
+def shared():
+    """The folder that holds hack/testcluster's volumes."""
+    return Path(os.environ["TESTCLUSTER_SHARED"])
+
+
+@contextlib.contextmanager
+def restricted_namespace(name):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    Namespace(name).apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    try:
+        yield Namespace(name)
+    finally:
+        run("kubectl", "delete", "namespace", name, "--wait=false", "--ignore-not-found")
+
+
+class Operator:
+    release = "kubetune"
+    name = "kubetune-operator"
+
+    def __init__(self, namespace, options):
+        self.namespace, self._options = namespace, options
+
+    def install(self, *options, chart=CHART):
+        """Or upgrade, to these options on top of the first ones."""
+        self.helm("upgrade", chart, "--install", "--reset-values", *self._options, *options)
+
+    def helm(self, verb, *arguments, **options):
+        return run("helm", verb, self.release, *arguments, "--namespace", self.namespace.name, "--wait", **options)
+
+    def scale(self, replicas):
+        self.namespace.kubectl("scale", "deployment", self.name, f"--replicas={replicas}")
+        self.namespace.kubectl("rollout", "status", "deployment", self.name, "--timeout=120s")
+        if replicas == 0:
+            self.namespace.kubectl("wait", "pods", "--all", "--for=delete", "--timeout=120s")
+
+    def metric(self, name, **labels):
+        path = f"/api/v1/namespaces/{self.namespace.name}/services/{self.name}:metrics/proxy/metrics"
+        families = text_string_to_metric_families(self.namespace.kubectl("get", "--raw", path))
+        samples = (sample for family in families for sample in family.samples)
+        return next((s.value for s in samples if s.name == name and labels.items() <= s.labels.items()), None)
+
+    def log(self):
+        return self.namespace.kubectl("logs", f"deployment/{self.name}")
+
+
+@contextlib.contextmanager
+def installed(poll_seconds):
+    """Helm refuses to install beside another kubetune, so the CRD that is deleted here is never somebody else's."""
+    values = {
+        "operator.image": OPERATOR_IMAGE,
+        "operator.pollSeconds": poll_seconds,
+        "operator.nodeSelector": SAFE_NODE if is_testcluster() else {},
+        "trainer.image": TRAINER_IMAGE,
+        "trainer.serviceAccounts": ["default"],
+    }
+    options = [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
+    with restricted_namespace(f"kubetune-system-{secrets.token_hex(3)}") as namespace:
+        operator = Operator(namespace, options)
+        try:
+            operator.install()
+            yield operator
+        finally:
+            if json.loads(run("helm", "list", "--namespace", namespace.name, "--output=json")):
+                operator.helm("uninstall")
+                run("kubectl", "delete", "crd", "finetunejobs.kubetune.io")
+
+
+@contextlib.contextmanager
+def running_pytorchjobs(namespace):
+    """Whether PyTorchJobs run: under the cluster's own controller, or else under the stand-in, with the real CRD."""
+    crd = namespace.get("crd", PYTORCHJOB_CRD)
+    file = Path(os.environ.get("KUBETUNE_TEST_DATA", ""), "pytorchjob-crd.yaml")
+    if crd and INSTALLED_BY_TESTS not in crd["metadata"].get("labels", {}):
+        print("PyTorchJobs run under the cluster's own controller.")
+        yield True
+    elif file.is_file():
+        print("PyTorchJobs run under the stand-in controller.")
+        run("kubectl", "apply", "--server-side", "--filename", file)
+        try:
+            run("kubectl", "label", "--overwrite", "crd", PYTORCHJOB_CRD, f"{INSTALLED_BY_TESTS}=true")
+            run("kubectl", "wait", "crd", PYTORCHJOB_CRD, "--for=condition=Established")
+            with PyTorchJobController(namespace.name) as controller:
+                yield True
+            assert controller.objections == set()
+        finally:
+            run("kubectl", "delete", "crd", PYTORCHJOB_CRD)
+    else:
+        yield False
+
+
+def make_volume(namespace, tiny_model, scratch):
+    """A claim for jobs to share, with the tiny model and its rows on it. On hack/testcluster it can be filled up."""
+    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "5Gi"}}}
+    if is_testcluster() and not os.environ.get("KUBETUNE_E2E_REAL_MODEL"):
+        for left_over in (shared() / "small").iterdir():
+            shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
+        claim = {"namespace": namespace.name, "name": "workspace", "uid": None, "resourceVersion": None}
+        run("kubectl", "patch", "pv", "small", "--type=merge", "--patch", json.dumps({"spec": {"claimRef": claim}}))
+        spec |= {"storageClassName": "small", "resources": {"requests": {"storage": "64Mi"}}}
+    namespace.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "workspace"}, "spec": spec}
+    )
+    container = {
+        "name": "files",
+        "image": OPERATOR_IMAGE,
+        "command": ["sleep", "infinity"],
+        "volumeMounts": [{"name": "workspace", "mountPath": "/workspace"}],
+    }
+    spec = RESTRICTED_POD | {
+        "containers": [container | RESTRICTED_CONTAINER],
+        "volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": "workspace"}}],
+        "terminationGracePeriodSeconds": 0,
+        "nodeSelector": SAFE_NODE if is_testcluster() else {},
+    }
+    namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "files"}, "spec": spec})
+    namespace.kubectl("wait", "pod", "files", "--for=condition=Ready", "--timeout=300s")
+    volume = Volume(namespace, claim="workspace", pod="files")
+    volume.upload(tiny_model, "tiny")
+    volume.upload(write_rows(scratch / "sums.jsonl", sums(200)), "sums.jsonl")
+    return volume

@@ -1,0 +1,53 @@
+"""Whatever keeps a job from starting shows in its status, with what to do."""
+
+import pytest
+
+from tests.e2e.cluster import eventually
+
+pytestmark = pytest.mark.e2e
+
+
+def test_obstacles_before_there_is_a_pod(submit, namespace):
+    job = submit("held-up", cluster={"backend": "job", "serviceAccountName": "admin"})
+    assert "trainer.serviceAccounts" in job.until_reason("ServiceAccountNotPermitted")
+
+    job.edit(cluster={"serviceAccountName": "default", "storage": {"claimName": "lonely"}, "nodes": 2})
+    assert "no claim lonely" in job.until_reason("ClaimNotFound")
+
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    namespace.apply({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "lonely"}, "spec": spec})
+    assert "not ReadWriteMany" in job.until_reason("ClaimNotShared")
+
+    job.edit(cluster={"storage": {"claimName": "workspace"}, "envFrom": [{"secretRefs": {"name": "absent"}}]})
+    assert "secretRefs" in job.until_reason("InvalidSpec")
+
+
+def test_obstacles_of_a_pod(backend, submit):
+    job = submit(f"held-up-{backend}", cluster={"backend": backend, "nodeSelector": {"pool": "absent"}})
+    assert "selector" in job.until_reason("Unschedulable")
+
+    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "token"}}}
+    job.edit(cluster={"nodeSelector": None, "env": [secret], "terminationGracePeriodSeconds": 1})
+    assert 'secret "absent" not found. Create what is missing' in job.until_reason("CreateContainerConfigError")
+
+    job.edit(cluster={"env": [], "image": "localhost/absent:1"})
+    assert "cluster.imagePullSecrets" in job.until_reason("ImagePullBackOff")
+
+    volumes, mounts = [{"name": "keys", "secret": {"secretName": "absent"}}], [{"name": "keys", "mountPath": "/keys"}]
+    job.edit(cluster={"image": None, "volumes": volumes, "volumeMounts": mounts})
+    assert 'secret "absent" not found. Create what is missing' in job.until_reason("FailedMount")
+    assert job.status["restarts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "backend"), [("count/jobs.batch", "job"), ("pods", "job"), ("pods", "pytorchjob")], indirect=["backend"]
+)
+def test_a_quota_holds_a_job_until_it_is_lifted(submit, namespace, limit, backend):
+    namespace.kubectl("create", "quota", "none", f"--hard={limit}=0")
+    try:
+        eventually(lambda: namespace.get("quota", "none").get("status", {}).get("used"))
+        job = submit("over-quota", cluster={"backend": backend})
+        assert "exceeded quota" in job.until_reason("Forbidden")
+    finally:
+        namespace.kubectl("delete", "quota", "none")
+    assert job.until_phase("Running")["attempt"] == 1
