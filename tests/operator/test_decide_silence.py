@@ -48,3 +48,12 @@ def test_a_pod_that_freezes_whole_is_ended_by_the_operator():
     world.wait(1)
     status = world.settle().status
     assert (status.attempt, status.last_failure.reason, status.failures) == (2, "Stalled", 1)
+
+
+def test_a_job_is_looked_at_again_even_if_no_watch_ever_speaks(world):
+    waits = {}
+    for change in (lambda: None, lambda: world.edit(suspend=True), lambda: world.edit(suspend=False), world.finish):
+        change()
+        world.settle().settle()
+        waits[world.status.phase] = world.reconcile().recheck_seconds
+    assert waits == {"Running": 10, "Suspended": 300, "Succeeded": 300}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 
@@ -9,11 +10,14 @@ import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer, unused_port
+from kubernetes.aio import client
 
 from kubetune_api.status import Status
+from kubetune_operator import kube
 from kubetune_operator.identity import Identity
 from kubetune_operator.metrics import Metrics
 from kubetune_operator.observer import ask
+from kubetune_operator.resources import FINETUNEJOBS
 from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import WorkQueue
 
@@ -70,6 +74,19 @@ def test_a_trainer_that_is_not_listening_yet():
             return await ask(http, "127.0.0.1", unused_port())
 
     assert asyncio.run(scenario()) is None
+
+
+def test_a_call_to_an_api_server_that_has_gone_silent_ends(monkeypatch):
+    monkeypatch.setattr(kube, "TIMEOUT_SECONDS", 0.1)
+
+    async def scenario(port):
+        async with client.ApiClient(client.Configuration(host=f"http://127.0.0.1:{port}")) as api:
+            call = asyncio.create_task(kube.Kube(api).get(FINETUNEJOBS, "team", "demo"))
+            await asyncio.wait([call], timeout=60)
+            return call.exception()
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert isinstance(asyncio.run(scenario(silent.getsockname()[1])), TimeoutError)
 
 
 def test_the_queue_retries_and_loses_no_wake():

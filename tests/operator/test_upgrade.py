@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import yaml
+
+from tests.operator.world import World
+
+
+def test_a_job_that_an_earlier_release_started_runs_on():
+    world = World(cluster={"backend": "job"}).settle()
+    world.job = yaml.safe_load(Path(__file__).with_name("released_job.yaml").read_text())
+    before = world.status
+    decision = world.reconcile()
+    assert (decision.actions, decision.events, world.outlook) == ((), (), ("Running", "Running"))
+    assert (world.status.run_id, world.status.child) == (before.run_id, before.child)
+    world.finish()
+    assert (world.settle().status.phase, world.status.attempt) == ("Succeeded", 1)
