@@ -30,7 +30,8 @@ test: install ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 e2e: install ## Run the cluster tests against KUBECONFIG
-	$(BIN)/pytest -m e2e tests/e2e
+	$(BIN)/pytest -m e2e tests/e2e --numprocesses 4 --dist loadfile --ignore tests/e2e/test_installation.py
+	$(BIN)/pytest -m e2e tests/e2e/test_installation.py
 
 faults: install ## Run the slow cluster tests, which break hack/testcluster's nodes, disk and API server
 	$(BIN)/pytest -m faults tests/e2e

@@ -1,4 +1,4 @@
-"""Compares a two-node ReLoRA job under seeded faults with an undisturbed one. See docs/operator-benchmarks.md.
+"""Compares a two-node ReLoRA job under seeded faults with an undisturbed one. See docs/benchmarks.md.
 
 python -m benchmarks.chaos
 """

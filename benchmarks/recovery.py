@@ -1,4 +1,4 @@
-"""Times a two-node job's way back from the death of a pod. docs/operator-benchmarks.md has the method.
+"""Times a two-node job's way back from the death of a pod. docs/benchmarks.md has the method.
 
 python -m benchmarks.recovery
 """

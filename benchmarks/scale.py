@@ -1,4 +1,4 @@
-"""Applies many jobs at once to a control plane with no nodes. docs/operator-benchmarks.md has the method.
+"""Applies many jobs at once to a control plane with no nodes. docs/benchmarks.md has the method.
 
 hack/testcluster up 0 && eval "$(hack/testcluster env)"
 python -m benchmarks.scale 1000

@@ -35,7 +35,7 @@ def stage() -> Iterator[Callable[..., Scene]]:
     ):
         if not kubeflow:
             raise SystemExit("Set KUBETUNE_TEST_DATA to a folder with pytorchjob-crd.yaml.")
-        volume = make_volume(namespace, save_tiny_model(Path(scratch, "tiny")), Path(scratch))
+        volume = make_volume(namespace, save_tiny_model(Path(scratch, "tiny")), Path(scratch), small=True)
 
         def start(name: str, **changes: object) -> Scene:
             namespace.apply(manifest(name, **merged(merged(TINY_JOB, SPEC), changes)))

@@ -6,20 +6,28 @@ import secrets
 import pytest
 
 from tests.e2e.cluster import CommandError, FineTuneJob
-from tests.e2e.installation import TINY_JOB, installed, make_volume, restricted_namespace, running_pytorchjobs
+from tests.e2e.installation import (
+    TINY_JOB,
+    installed,
+    is_testcluster,
+    make_volume,
+    restricted_namespace,
+    running_pytorchjobs,
+)
 from tests.operator.manifests import manifest, merged
 
 
 @pytest.fixture(scope="session")
-def operator():
-    with installed(poll_seconds=0.5) as operator:
-        yield operator
-
-
-@pytest.fixture(scope="session")
-def namespace(operator):
+def namespace():
     with restricted_namespace(f"kubetune-e2e-{secrets.token_hex(3)}") as namespace:
         yield namespace
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operator(namespace, worker_id):
+    """Under pytest-xdist each worker has its own, for its namespace alone."""
+    with installed(poll_seconds=0.5, only_for=None if worker_id == "master" else namespace) as operator:
+        yield operator
 
 
 @pytest.fixture(scope="session")
@@ -43,8 +51,9 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def volume(namespace, tiny_model, tmp_path_factory):
-    return make_volume(namespace, tiny_model, tmp_path_factory.mktemp("rows"))
+def volume(request, namespace, tiny_model, tmp_path_factory):
+    small = is_testcluster() and any(item.get_closest_marker("faults") for item in request.session.items)
+    return make_volume(namespace, tiny_model, tmp_path_factory.mktemp("rows"), small=small)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """Sets a cluster up for jobs, for the tests and the benchmarks alike. hack/e2e-images builds the images."""
 
 import contextlib
+import fcntl
 import functools
 import json
 import os
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,9 +19,11 @@ from tests.support.jobs import sums, write_rows
 
 OPERATOR_IMAGE = os.environ.get("KUBETUNE_E2E_OPERATOR_IMAGE", "kubetune-operator:e2e")
 TRAINER_IMAGE = os.environ.get("KUBETUNE_E2E_TRAINER_IMAGE", "kubetune-trainer:e2e")
+FINETUNEJOB_CRD = "finetunejobs.kubetune.io"
 PYTORCHJOB_CRD = "pytorchjobs.kubeflow.org"
 INSTALLED_BY_TESTS = "kubetune.io/installed-by-tests"
-TESTCLUSTER = Path(__file__).parents[2] / "hack/testcluster"
+ROOT = Path(__file__).parents[2]
+TESTCLUSTER = ROOT / "hack/testcluster"
 SAFE_NODE = {"kubernetes.io/hostname": "node-1"}
 """On hack/testcluster, the operator and the pod that serves files stay here, and faults strike node-2."""
 RESTRICTED_CONTAINER = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
@@ -70,11 +74,10 @@ def restricted_namespace(name):
 
 
 class Operator:
-    release = "kubetune"
-    name = "kubetune-operator"
-
     def __init__(self, namespace, options):
         self.namespace, self._options = namespace, options
+        self.release = namespace.name
+        self.name = f"{self.release}-operator"
 
     def install(self, *options, chart=CHART):
         """Or upgrade, to these options on top of the first ones."""
@@ -100,8 +103,11 @@ class Operator:
 
 
 @contextlib.contextmanager
-def installed(poll_seconds):
-    """Helm refuses to install beside another kubetune, so the CRD that is deleted here is never somebody else's."""
+def installed(poll_seconds, only_for=None):
+    """An operator for the whole cluster or, so that other processes may have theirs, for one namespace.
+
+    Helm refuses to install beside another kubetune, so the CRD that is deleted here is never somebody else's.
+    """
     values = {
         "operator.image": OPERATOR_IMAGE,
         "operator.pollSeconds": poll_seconds,
@@ -109,45 +115,65 @@ def installed(poll_seconds):
         "trainer.image": TRAINER_IMAGE,
         "trainer.serviceAccounts": ["default"],
     }
-    options = [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
-    with restricted_namespace(f"kubetune-system-{secrets.token_hex(3)}") as namespace:
-        operator = Operator(namespace, options)
+    with contextlib.ExitStack() as stack:
+        if only_for:
+            assert not _is_the_clusters_own(FINETUNEJOB_CRD), "the cluster has a kubetune already"
+            stack.enter_context(_shared_crd(FINETUNEJOB_CRD, ROOT / "crds"))
+            values |= {"crd.install": False, "operator.namespaces": [only_for.name]}
+        namespace = stack.enter_context(restricted_namespace(f"kubetune-{secrets.token_hex(3)}"))
+        operator = Operator(namespace, [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()])
         try:
             operator.install()
             yield operator
         finally:
             if json.loads(run("helm", "list", "--namespace", namespace.name, "--output=json")):
                 operator.helm("uninstall")
-                run("kubectl", "delete", "crd", "finetunejobs.kubetune.io")
+                if not only_for:
+                    run("kubectl", "delete", "crd", FINETUNEJOB_CRD)
 
 
 @contextlib.contextmanager
 def running_pytorchjobs(namespace):
     """Whether PyTorchJobs run: under the cluster's own controller, or else under the stand-in, with the real CRD."""
-    crd = namespace.get("crd", PYTORCHJOB_CRD)
     file = Path(os.environ.get("KUBETUNE_TEST_DATA", ""), "pytorchjob-crd.yaml")
-    if crd and INSTALLED_BY_TESTS not in crd["metadata"].get("labels", {}):
+    if _is_the_clusters_own(PYTORCHJOB_CRD):
         print("PyTorchJobs run under the cluster's own controller.")
         yield True
     elif file.is_file():
         print("PyTorchJobs run under the stand-in controller.")
-        run("kubectl", "apply", "--server-side", "--filename", file)
-        try:
-            run("kubectl", "label", "--overwrite", "crd", PYTORCHJOB_CRD, f"{INSTALLED_BY_TESTS}=true")
-            run("kubectl", "wait", "crd", PYTORCHJOB_CRD, "--for=condition=Established")
-            with PyTorchJobController(namespace.name) as controller:
-                yield True
-            assert controller.objections == set()
-        finally:
-            run("kubectl", "delete", "crd", PYTORCHJOB_CRD)
+        with _shared_crd(PYTORCHJOB_CRD, file), PyTorchJobController(namespace.name) as controller:
+            yield True
+        assert controller.objections == set()
     else:
         yield False
 
 
-def make_volume(namespace, tiny_model, scratch):
-    """A claim for jobs to share, with the tiny model and its rows on it. On hack/testcluster it can be filled up."""
+def _is_the_clusters_own(crd):
+    stored = Namespace("default").get("crd", crd)
+    return stored is not None and INSTALLED_BY_TESTS not in stored["metadata"].get("labels", {})
+
+
+@contextlib.contextmanager
+def _shared_crd(name, file):
+    """Each process that uses it holds a shared lock, and the last to let go deletes it."""
+    labelled = run("kubectl", "label", "--local", "--filename", file, f"{INSTALLED_BY_TESTS}=true", "--output=json")
+    with Path(tempfile.gettempdir(), f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        try:
+            run("kubectl", "apply", "--server-side", "--filename=-", stdin=labelled)
+            run("kubectl", "wait", "crd", name, "--for=condition=Established")
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                run("kubectl", "delete", "crd", name, "--ignore-not-found")
+
+
+def make_volume(namespace, tiny_model, scratch, *, small):
+    """A claim for jobs to share, with the tiny model and its rows on it. hack/testcluster has one that is `small`."""
     spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "5Gi"}}}
-    if is_testcluster() and not os.environ.get("KUBETUNE_E2E_REAL_MODEL"):
+    if small:
         for left_over in (shared() / "small").iterdir():
             shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
         claim = {"namespace": namespace.name, "name": "workspace", "uid": None, "resourceVersion": None}

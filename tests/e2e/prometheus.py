@@ -40,7 +40,7 @@ def _scrape_config(monitor, proxy, namespace):
 
 
 @contextmanager
-def running_prometheus(folder, operator_namespace, job_namespace):
+def running_prometheus(folder, operator, job_namespace):
     """Yields a function that gives the series of a query, or none while Prometheus starts."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -60,7 +60,8 @@ def running_prometheus(folder, operator_namespace, job_namespace):
             return process
 
         proxy = start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE, text=True).stdout.readline().split()[-1]
-        kinds, namespaces = rendered(EVERYTHING), {"ServiceMonitor": operator_namespace, "PodMonitor": job_namespace}
+        kinds = rendered(EVERYTHING, operator.release)
+        namespaces = {"ServiceMonitor": operator.namespace.name, "PodMonitor": job_namespace.name}
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(CHART / "files/alerts.yaml")],

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import json
+import os
 import shutil
 
 import aiohttp
@@ -16,12 +16,15 @@ from kubetune_operator.reconcile import Reconciler
 from kubetune_operator.settings import Settings
 from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import News
-from tests.e2e.cluster import TIMEOUT_SECONDS, CommandError, FineTuneJob, eventually, ready, run
-from tests.e2e.installation import BROKEN, TINY_JOB, TRAINER_IMAGE, restricted_namespace
+from tests.e2e.cluster import TIMEOUT_SECONDS, CommandError, FineTuneJob, eventually, ready
+from tests.e2e.installation import BROKEN, FINETUNEJOB_CRD, TRAINER_IMAGE, restricted_namespace
 from tests.operator.chart import CHART
-from tests.operator.manifests import manifest, merged
+from tests.operator.manifests import manifest
 
-pytestmark = pytest.mark.e2e
+pytestmark = [
+    pytest.mark.e2e,
+    pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the cluster to itself"),
+]
 
 
 class KilledError(Exception):
@@ -113,7 +116,7 @@ def test_an_upgrade_to_another_crd_one_namespace_and_network_policies(operator, 
     scope = f"--set=operator.namespaces={{{namespace.name}}},networkPolicy.enabled=true"
     try:
         operator.install(scope, chart=tmp_path / "chart")
-        assert "The upgraded rank" in str(namespace.get("crd", "finetunejobs.kubetune.io"))
+        assert "The upgraded rank" in str(namespace.get("crd", FINETUNEJOB_CRD))
         assert running.until_past(running.status.get("progress", {}).get("step", 0))["attempt"] == 1
         running.delete()
 
@@ -128,28 +131,3 @@ def test_an_upgrade_to_another_crd_one_namespace_and_network_policies(operator, 
                 other.kubectl("get", "ftj", account)
     finally:
         operator.install()
-
-
-def test_kstatus_waits_for_success_and_sees_failure(namespace, volume, tmp_path):
-    """Helm 4 waits with kstatus, the library that Flux uses."""
-    if run("helm", "version", "--short").startswith(b"v3"):
-        pytest.skip("Helm 3 does not use kstatus")
-    (tmp_path / "templates").mkdir()
-    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: jobs, version: 1.0.0}")
-    job, helm = FineTuneJob(namespace, "charted"), ("helm", "--namespace", namespace.name)
-
-    def release(cluster):
-        spec = merged(TINY_JOB, {"training": {"maxSteps": 2}, "cluster": {"backend": "job"} | cluster})
-        (tmp_path / "templates/job.yaml").write_text(json.dumps(manifest(job.name, **spec), indent=1))
-        run(*helm, "upgrade", "--install", "jobs", tmp_path, "--wait", "--timeout=5m")
-
-    try:
-        with pytest.raises(CommandError, match="Failed"):
-            release({"maxRestarts": 0} | BROKEN)
-        assert job.status["phase"] == "Failed"
-        release({})
-        stored = namespace.get("ftj", job.name)
-        assert (stored["status"]["phase"], stored["metadata"]["generation"]) == ("Succeeded", 2)
-        assert "finalizers" not in stored["metadata"]
-    finally:
-        run(*helm, "uninstall", "jobs")

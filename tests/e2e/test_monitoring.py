@@ -19,7 +19,7 @@ def dashboard_queries(variables):
 
 
 def test_prometheus_has_data_for_every_panel_after_an_eviction(backend, submit, operator, namespace, tmp_path):
-    with running_prometheus(tmp_path, operator.namespace.name, namespace.name) as query:
+    with running_prometheus(tmp_path, operator, namespace) as query:
         job = submit(
             f"watched-{backend}",
             data={"validationFraction": 0.02},

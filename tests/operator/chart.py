@@ -15,10 +15,10 @@ EVERYTHING = {
 }
 
 
-def rendered(values=None):
+def rendered(values=None, release="kubetune"):
     """The objects of a release, in lists by kind."""
     options = ("--namespace=system", "--kube-version=1.34.0", "--values=-")
-    text, kinds = output_of("helm", "template", "kubetune", CHART, *options, input=json.dumps(values or {})), {}
+    text, kinds = output_of("helm", "template", release, CHART, *options, input=json.dumps(values or {})), {}
     for body in filter(None, yaml.load_all(text, yaml.CSafeLoader)):
         kinds.setdefault(body["kind"], []).append(body)
     return kinds
