@@ -164,6 +164,21 @@ spec:
               message: 'the task does not read a column that is named: chosen and rejected are for dpo, label is for classify,
                 forget is for ga and npo'
               fieldPath: .data.columns
+            - rule: self.model.quantization == 'none' || self.runtime.strategy != 'fsdp' && !(self.runtime.strategy == 'deepspeed'
+                && self.runtime.deepspeed.stage == 3)
+              message: fsdp and ZeRO stage 3 split each weight between processes, which cannot be done to a packed one. Use
+                ddp or a lower stage, or no quantisation
+              fieldPath: .model.quantization
+            - rule: self.training.optimizer != 'adamw8bit' || self.runtime.strategy in ['auto', 'ddp']
+              message: adamw8bit packs its state in blocks that fsdp and deepspeed would cut through. Use adamw, which they
+                split
+              fieldPath: .training.optimizer
+            - rule: '!(self.runtime.strategy == ''deepspeed'' && has(self.adapter.type) && self.adapter.type == ''adalora'')'
+              message: adalora prunes by each layer's whole gradient after the update, when deepspeed has freed it. Use fsdp
+              fieldPath: .adapter.type
+            - rule: '!(self.runtime.strategy == ''deepspeed'' && self.model.dtype == ''float16'')'
+              message: deepspeed scales the loss only for trained weights in float16, and these stay in float32. Use fsdp
+              fieldPath: .model.dtype
             properties:
               task:
                 description: 'What to train for: supervised fine-tuning, pretraining, classification, preferences, or unlearning
@@ -232,12 +247,13 @@ spec:
                     default: {}
                   dtype:
                     description: The type of frozen weights and of the arithmetic; trained weights and optimizer state stay
-                      in float32. auto is bfloat16 where the hardware does it natively.
+                      in float32. auto is bfloat16 where the hardware does it natively. float16 scales the loss.
                     type: string
                     enum:
                     - auto
                     - float32
                     - bfloat16
+                    - float16
                     default: auto
                   quantization:
                     description: Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or
@@ -1308,23 +1324,88 @@ spec:
               runtime:
                 description: How the hardware is used.
                 type: object
+                x-kubernetes-validations:
+                - rule: self.strategy == 'deepspeed' || self.deepspeed.stage == 2 && !self.deepspeed.offload && !has(self.deepspeed.config)
+                  message: these settings apply only to strategy deepspeed
+                  fieldPath: .deepspeed
                 default:
                   strategy: auto
+                  deepspeed:
+                    stage: 2
+                    offload: false
+                  gradientCheckpointing: auto
+                  compile: auto
+                  attention: auto
+                  deterministic: false
                   stallTimeoutSeconds: 600
                 properties:
                   strategy:
-                    description: How processes share the work. With ddp, which auto picks, each holds the whole model.
+                    description: How processes share the work. With ddp each holds the whole model; fsdp and deepspeed split
+                      it. auto is ddp where that fits, else fsdp.
                     type: string
                     enum:
                     - auto
                     - ddp
+                    - fsdp
+                    - deepspeed
                     default: auto
+                  deepspeed:
+                    description: The settings of strategy deepspeed.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.config) || self.stage == 2 && !self.offload'
+                      message: give either config, or stage and offload
+                      fieldPath: .config
+                    default:
+                      stage: 2
+                      offload: false
+                    properties:
+                      stage:
+                        description: 'ZeRO''s stage: 1 splits the optimizer''s state, 2 also the gradients, and 3 also the
+                          weights.'
+                        type: integer
+                        maximum: 3
+                        minimum: 1
+                        default: 2
+                      offload:
+                        description: Keep the optimizer's state, and at stage 3 the weights, in the host's memory.
+                        type: boolean
+                        default: false
+                      config:
+                        description: A DeepSpeed JSON file, in place of stage and offload. Its "auto" values are filled in.
+                        type: string
+                        minLength: 1
+                        maxLength: 4096
                   microBatchTokens:
                     description: 'Tokens per forward pass; a longer row goes alone. It changes memory, not the mathematics.
                       Default: chosen to fit.'
                     type: integer
                     maximum: 2147483647
                     minimum: 1
+                  gradientCheckpointing:
+                    description: true recomputes each block in the backward pass, and selective only its feed-forward part.
+                      auto recomputes as little as lets the longest row fit.
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: auto
+                  compile:
+                    description: Compile each block with torch.compile. auto does so for a long run on a GPU, where there
+                      is a C++ compiler.
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: auto
+                  attention:
+                    description: flash is one kernel for all rows, on a GPU in 16 bits; sdpa is a call for each row; eager
+                      is the model's own code, on padded rows. auto is the first that works.
+                    type: string
+                    enum:
+                    - auto
+                    - flash
+                    - sdpa
+                    - eager
+                    default: auto
+                  deterministic:
+                    description: Use deterministic GPU kernels. The CPU is always deterministic.
+                    type: boolean
+                    default: false
                   stallTimeoutSeconds:
                     description: The attempt ends when no process has made progress for this long. Downloading, loading, tokenising,
                       evaluating and saving are progress too.

@@ -86,7 +86,7 @@ class RunRecord(Inputs):
 
     format_version: int = FORMAT_VERSION
     run_id: str
-    dtype: Literal["float32", "bfloat16"]
+    dtype: Literal["float32", "bfloat16", "float16"]
     """What model.dtype came to on the hardware of the first start."""
     versions: dict[str, str]
 

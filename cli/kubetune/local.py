@@ -1,5 +1,6 @@
 """The commands that work on this machine."""
 
+import json
 import re
 import signal
 import sys
@@ -115,6 +116,29 @@ def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ..
             click.echo(line)
     else:
         Preview(manifest).show(3 if rows is None else rows)
+
+
+@click.command()
+@_JOB
+@click.option("--processes", type=click.IntRange(min=1), help="On each machine.  [default: 1, or as in cluster]")
+@click.option(
+    "--gpu-memory",
+    type=click.FloatRange(1, 2**20),
+    metavar="GIB",
+    help="Plan for the manifest's cluster section, with GPUs of this size, and not for this machine.",
+)
+@click.option("--json", "as_json", is_flag=True, help="One object, with sizes in bytes.")
+@_SET
+def plan(job: Path, processes: int | None, gpu_memory: float | None, as_json: bool, overrides: tuple[str, ...]) -> None:
+    """Show steps, trainable parameters, memory and disk, before any weight is loaded."""
+    from kubetune_api.manifest import load_manifest
+
+    manifest = load_manifest(job, overrides)
+    _load_trainer()
+    from kubetune_trainer.planning.plan import Plan, Target
+
+    made = Plan(manifest, Target(processes, int((gpu_memory or 0) * 2**30)))
+    click.echo(json.dumps(made.to_dict()) if as_json else made)
 
 
 @click.command()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kubetune.local import export, preview, run, validate
+from kubetune.local import export, plan, preview, run, validate
 from kubetune.operator import operator
 
 
@@ -20,7 +20,7 @@ class _Commands(click.Group):
             sys.exit(error.exit_code)
 
 
-@click.group(cls=_Commands, commands=[run, validate, preview, export, operator])
+@click.group(cls=_Commands, commands=[run, validate, preview, plan, export, operator])
 @click.version_option(package_name="kubetune", prog_name="kubetune")
 def main() -> None:
     """Fine-tune a language model, here or on Kubernetes, with the same result whatever interrupts the job.

@@ -22,6 +22,10 @@ def _validated(task, **evaluation):
     return {"task": task, "data": {"validationFraction": 0.1}, "evaluation": evaluation}
 
 
+def _deepspeed(**settings):
+    return {"runtime": {"strategy": "deepspeed", "deepspeed": settings}}
+
+
 def _cluster(**fields):
     return {"cluster": fields}
 
@@ -73,6 +77,8 @@ ACCEPTED = [
     {"data": {"validationFraction": 0.1}, "evaluation": {"every": 5}},
     {"data": {"validation": [{"dataset": "owner/rows", "subset": "main", "split": "test"}]}},
     _cluster(storage={"claimName": "mine"}),
+    _deepspeed(stage=1, offload=True) | {"model": {"quantization": "nf4"}},
+    {"runtime": {"strategy": "fsdp", "gradientCheckpointing": "selective", "compile": True}},
     {"task": "classify", "training": {"classWeights": "balanced"}, "data": {"columns": {"text": "a", "label": "b"}}},
     {"task": "classify", "training": {"classWeights": {"spam": 2, "ham": 0.5}}},
     {"task": "pretrain", "data": {"test": [{"path": "b.txt", "documents": "lines"}]}, "evaluation": {"lengths": [8]}},
@@ -154,6 +160,12 @@ REFUSED = [
     ({"task": "dpo", "training": {"labelSmoothing": 0.1}}, "spec.training.labelSmoothing"),
     ({"training": {"beta": 0.5}}, "spec.training.beta"),
     ({"training": {"retainWeight": 2}}, "spec.training.retainWeight"),
+    ({"runtime": {"deepspeed": {"stage": 3}}}, "spec.runtime.deepspeed"),
+    (_deepspeed(config="ds.json", offload=True), "spec.runtime.deepspeed.config"),
+    (_deepspeed(stage=3) | {"model": {"quantization": "nf4"}}, "spec.model.quantization"),
+    (_deepspeed() | {"adapter": {"type": "adalora"}}, "spec.adapter.type"),
+    (_deepspeed() | {"model": {"dtype": "float16"}}, "spec.model.dtype"),
+    ({"runtime": {"strategy": "fsdp"}, "training": {"optimizer": "adamw8bit"}}, "spec.training.optimizer"),
     (_cluster(nodes=0), "spec.cluster.nodes"),
     (_cluster(nodes=1001), "spec.cluster.nodes"),
     (_cluster(nodeName="node-1"), "spec.cluster.nodeName"),

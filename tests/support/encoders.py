@@ -79,3 +79,11 @@ def png(image):
 
 def embedded(image):
     return "data:image/png;base64," + base64.b64encode(png(image)).decode()
+
+
+def illustrated(rows):
+    """None, one or two images to a row."""
+    return [
+        row | {"images": [embedded(picture(colour)) for colour in COLOURS[number % 3 : number % 3 * 2]]}
+        for number, row in enumerate(rows)
+    ]

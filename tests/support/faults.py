@@ -1,10 +1,12 @@
 """Faults to inject into a `Command`. The product has no hook for them: they wrap its code or audit its calls."""
 
+import concurrent.futures
 import errno
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +17,9 @@ import torch
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.learner import Learner
 from kubetune_trainer.loop import Loop
-from kubetune_trainer.parallel.ddp import DataParallel
+from kubetune_trainer.parallel.strategy import Strategy
 from kubetune_trainer.relora import Foundation
+from kubetune_trainer.storage.saver import Saver
 from kubetune_trainer.tasks.reference import Reference
 from kubetune_trainer.tasks.sft import NextTokenLoss
 
@@ -45,6 +48,10 @@ def press_ctrl_c():
 
 def _signal_the_command(number, send=os.kill):
     """In a training process, it returns once the command has passed the signal on."""
+    if threading.current_thread() is not threading.main_thread():
+        send(os.getpgid(0), number)
+        terminate_this_process()
+        return
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -55,6 +62,16 @@ def _signal_the_command(number, send=os.kill):
 
 def fill_the_disk():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def save_at_once():
+    start = Saver.start
+
+    def start_and_wait(saver, *arguments):
+        start(saver, *arguments)
+        concurrent.futures.wait([saver._pending])
+
+    Saver.start = start_and_wait
 
 
 @dataclass
@@ -71,25 +88,29 @@ class Hold:
 
 @dataclass
 class MidStep:
-    """Acts on one rank, after the backward pass of a step and before its gradients are summed."""
+    """Acts on one rank, after the backward pass of a step and before its gradients are summed.
+
+    Each checkpoint before that is complete, so that a test knows where the run resumes.
+    """
 
     step: int
     action: object
     rank: int = 0
 
     def __call__(self):
-        take_step, finish, now = Learner.take_step, DataParallel.finish, {}
+        save_at_once()
+        take_step, finish, now = Learner.take_step, Strategy.finish, {}
 
         def watched_step(learner, step, rows):
             now["here"] = (step, learner.world.rank) == (self.step, self.rank)
             return take_step(learner, step, rows)
 
         def watched_finish(strategy, *arguments):
-            if now["here"]:
+            if now.get("here"):
                 self.action()
             return finish(strategy, *arguments)
 
-        Learner.take_step, DataParallel.finish = watched_step, watched_finish
+        Learner.take_step, Strategy.finish = watched_step, watched_finish
 
 
 @dataclass
@@ -114,11 +135,11 @@ class NanLoss:
     rank: int
 
     def __call__(self):
-        take_step, backward = Learner.take_step, DataParallel.backward
+        take_step, backward = Learner.take_step, Strategy.backward
 
         def watched(learner, step, rows):
             if (step, learner.world.rank) == (self.step, self.rank):
-                DataParallel.backward = lambda strategy, loss: backward(strategy, loss * torch.nan)
+                Strategy.backward = lambda strategy, loss, scale: backward(strategy, loss * torch.nan, scale)
             return take_step(learner, step, rows)
 
         Learner.take_step = watched
@@ -138,6 +159,7 @@ class AtFileOperation:
     journal: Path | None = None
 
     def __call__(self):
+        save_at_once()  # so that the operations come in one order
         count = multiprocessing.get_context("fork").Value("i", 0, lock=False)
         journal = self.journal.open("w", buffering=1) if self.journal else None
 
@@ -172,7 +194,8 @@ class KeepLogits:
             decoder.set_training(False)
             with torch.no_grad():
                 ids = np.array(self.input_ids)
-                torch.save(decoder.head.logits(decoder.hidden_states([Row(ids, ids)])).cpu(), self.path)
+                logits = loop.learner.strategy.run(lambda: decoder.head.logits(decoder.hidden_states([Row(ids, ids)])))
+                torch.save(logits.cpu(), self.path)
             return complete
 
         Loop.run = watched

@@ -3,8 +3,10 @@
 import socket
 
 
-def start_nodes(this, faults=(None, None)):
+def start_nodes(this, faults=(None, None), arguments=()):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     env = {"PET_NNODES": "2", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    return [this.start(env=env | {"PET_NODE_RANK": str(node)}, fault=fault) for node, fault in enumerate(faults)]
+    return [
+        this.start(*arguments, env=env | {"PET_NODE_RANK": str(node)}, fault=fault) for node, fault in enumerate(faults)
+    ]

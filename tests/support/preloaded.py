@@ -13,4 +13,6 @@ for name in ("bert", "gpt2", "idefics3", "llama", "llava", "qwen2", "vit"):
     import_module(f"transformers.models.{name}.modeling_{name}")
 get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
 bitsandbytes()
+for name in ("kubetune_trainer.parallel.fsdp", "kubetune_trainer.planning.plan", "deepspeed"):
+    import_module(name)
 gc.freeze()

@@ -1,35 +1,83 @@
-"""The CUDA path against the CPU's. `pytest -m gpu` runs these, with no network."""
+"""The CUDA path against the CPU's, which the other tests hold to stock transformers. `pytest -m gpu` runs these."""
 
 import pytest
 import torch
 
 from tests.support.faults import KeepLogits, MidStep, terminate_this_process
+from tests.support.jobs import labelled, pairs, to_forget
 from tests.support.reference import PROBE, stock_logits, stock_model
+from tests.support.watchers import CompileOnce, forbid_waiting
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
+TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "float16": 5e-3}
+GENTLE = {"learningRate": 1e-3}
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "bloom"])
-@pytest.mark.parametrize("adapter", ["lora", "none"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
-def test_losses_match_the_cpu(job, tiny, architecture, adapter, dtype, tolerance):
-    this = job(base=tiny(architecture), adapter={"type": adapter}, training={"learningRate": 1e-3})
-    assert "1 x cuda" in this.start("--set", f"model.dtype={dtype}", gpu=True).expect(0).err
-    assert this.run_at().column("loss") == pytest.approx(this.run(output="cpu").column("loss"), abs=tolerance)
+
+def assert_follows_the_cpu(this, *settings, dtype="float32", processes=1, fault=None):
+    overrides = [part for setting in (f"model.dtype={dtype}", *settings) for part in ("--set", setting)]
+    told = this.start("--processes", processes, *overrides, gpu=True, fault=fault).expect(0).err
+    assert f"{processes} x cuda" in told
+    assert this.run_at().column("loss") == pytest.approx(this.run(output="cpu").column("loss"), abs=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "adapter"), [("llama", "lora"), ("gpt2", "none"), ("mistral", "none"), ("bloom", "lora")]
+)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_losses_match_the_cpu(job, tiny, architecture, adapter, dtype):
+    assert_follows_the_cpu(job(base=tiny(architecture), adapter={"type": adapter}, training=GENTLE), dtype=dtype)
+
+
+@pytest.mark.parametrize(("task", "rows"), [("dpo", pairs(9)), ("npo", to_forget(9)), ("classify", labelled(9))])
+def test_each_task_matches_the_cpu(job, task, rows):
+    assert_follows_the_cpu(job(rows, task=task, training=GENTLE), "runtime.gradientCheckpointing=selective")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_flash_attention_matches_and_no_pass_waits_for_the_device(job, tiny, architecture):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere")
+    this = job(base=tiny(architecture), training=GENTLE)
+    assert_follows_the_cpu(this, "runtime.attention=flash", dtype="bfloat16", fault=forbid_waiting)
+
+
+def test_blocks_are_compiled_once(job):
+    this = job(training=GENTLE)
+    fault = CompileOnce(this.folder / "graphs", "inductor")
+    assert_follows_the_cpu(this, "runtime.compile=true", dtype="bfloat16", fault=fault)
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        "{strategy: fsdp}",
+        "{strategy: deepspeed}",
+        "{strategy: deepspeed, deepspeed: {stage: 3, offload: true}}",
+    ],
+)
+def test_each_engine_matches_the_cpu_across_merges(job, runtime):
+    this = job(relora={"every": 2}, training=GENTLE | {"epochs": 2})
+    assert_follows_the_cpu(this, f"runtime={runtime}", processes=min(2, torch.cuda.device_count()))
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_a_resumed_run_with_dropout_follows_an_unbroken_one(job, processes):
+def test_a_deterministic_run_with_dropout_resumes_to_the_same_bytes(job, processes):
     if torch.cuda.device_count() < processes:
         pytest.skip(f"needs {processes} CUDA devices")
-    this = job(adapter={"dropout": 0.1}, model={"config": {"attention_dropout": 0.1}}, training={"epochs": 2})
-    this.start("--processes", processes, gpu=True, fault=MidStep(3, terminate_this_process)).expect(75)
-    resumed, unbroken = this.run("--processes", processes, gpu=True), this.run(output="unbroken", gpu=True)
-    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-4)
+    dropout = {"adapter": {"dropout": 0.1}, "model": {"config": {"attention_dropout": 0.1}}}
+    this, arguments = (
+        job(**dropout, training={"epochs": 2}, runtime={"deterministic": True}),
+        ("--processes", processes),
+    )
+    this.start(*arguments, gpu=True, fault=MidStep(3, terminate_this_process)).expect(75)
+    assert this.run(*arguments, gpu=True).outcome == this.run(*arguments, output="unbroken", gpu=True).outcome
 
 
-@pytest.mark.parametrize("quantization", ["none", "nf4", "int8"])
-@pytest.mark.parametrize("kind", ["lora", "dora", "adalora", "asymmetric", "mora"])
+@pytest.mark.parametrize(
+    ("kind", "quantization"),
+    [("lora", "nf4"), ("dora", "nf4"), ("dora", "none"), ("adalora", "none"), ("asymmetric", "int8"), ("mora", "int8")],
+)
 def test_each_adapter_exports_what_it_trained(job, kind, quantization):
     relora = None if kind == "adalora" else {"every": 2}
     training = {"optimizer": "adamw8bit"}

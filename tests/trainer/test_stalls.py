@@ -101,7 +101,7 @@ def slow_down_each_kind_of_work():
     encoder._BATCH_ROWS = 1
     slowly(encoder.Encoder, "encode", pieces=20)
     slowly(rows.Rows, "read", pieces=10)
-    slowly(adapters, "set_matrix", pieces=14)
+    slowly(adapters.Adapter, "merged", pieces=20)
 
 
 def test_slow_tokenising_evaluating_and_merging_are_progress(job):

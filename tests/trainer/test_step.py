@@ -134,8 +134,10 @@ def test_a_window_that_the_model_does_not_pass_to_its_attention_still_applies(tm
 def test_the_head_sees_only_supervised_positions_a_chunk_at_a_time(job, tiny, monkeypatch):
     this, decoder, seen = job(), decoder_of(tiny()), []
     rows, _ = this.encoded()
-    monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 7 * decoder.head.layer.out_features)
-    decoder.head.layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output.shape[:-1].numel()))
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 7 * decoder.head.layer.out_features)
+    monkeypatch.setattr(
+        head, "linear", lambda x, *weights: seen.append(len(x)) or torch.nn.functional.linear(x, *weights)
+    )
     supervised = sum(int((row.labels != -100).sum()) for row in rows)
     NextTokenLoss(this.base).loss(decoder, rows, torch.full([len(rows)], 1 / supervised))[0].backward()
     assert (sum(seen), max(seen)) == (supervised, 7)

@@ -4,19 +4,10 @@ import signal
 
 import pytest
 
-from tests.support.encoders import COLOURS, embedded, picture, save_text_encoder
+from tests.support.encoders import illustrated, save_text_encoder
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import labelled, pairs, sums, to_forget
 from tests.support.reference import assert_same_figures
-
-
-def illustrated(rows):
-    """None, one or two images to a row."""
-    return [
-        row | {"images": [embedded(picture(colour)) for colour in COLOURS[number % 3 : number % 3 * 2]]}
-        for number, row in enumerate(rows)
-    ]
-
 
 CASES = {
     "pretrain": ("pretrain", "llama", sums(12)),

@@ -13,17 +13,18 @@ from kubetune_api.errors import KubetuneError
 from kubetune_trainer.data.batching import micro_batches, share
 from kubetune_trainer.data.rows import Row, Rows
 from kubetune_trainer.liveness import beat
+from kubetune_trainer.model.placement import upload
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[Sequence[Row], list[int]], Tensor]
-"""Given a micro-batch and the indices of its rows, it returns some numbers for each row: [rows, width]."""
+Work = Callable[[Sequence[Row], Tensor], Tensor]
+"""Given a micro-batch and the weights of its rows, it returns some numbers for each row: [rows, width]."""
 
 
 class DeviceMemoryError(KubetuneError):
-    """One row alone does not fit."""
+    """No smaller micro-batch can be tried."""
 
     reason = "OutOfMemory"
 
@@ -34,31 +35,53 @@ class Dealer:
     seed: int
     padded: bool
     micro_batch_tokens: int
+    in_lockstep: bool
 
     def deal(
-        self, rows: Rows, step: int, work: Work, width: int = 1, begin: Callable[[], None] = lambda: None
-    ) -> NDArray[np.float64]:
-        """The numbers of all rows. Where memory runs out, this process starts again from `begin` with less."""
-        lengths = rows.lengths.tolist()
-        mine = share(lengths, self.world.rank, self.world.size)
-        results = torch.zeros(len(rows), width, dtype=torch.float64, device=self.world.device)
+        self,
+        rows: Rows,
+        weights: NDArray[np.float64],
+        step: int,
+        work: Work,
+        width: int = 1,
+        begin: Callable[[int], None] = lambda _: None,
+    ) -> Tensor:
+        """The numbers of all rows, on the device. Where memory runs out, this process starts again with less."""
+        lengths, device = rows.lengths.tolist(), self.world.device
+        results = torch.zeros(len(rows), width, dtype=torch.float64, device=device)
         while True:
-            begin()
+            batches = self._batches(lengths)
+            begin(len(batches))
             try:
-                for batch in micro_batches(mine, lengths, self.micro_batch_tokens, self.padded):
+                for own in batches:
+                    batch = own or [lengths.index(min(lengths))]  # With no rows of its own, one that weighs nothing.
                     read = [rows.read(index, derive_seed(self.seed, "dropout", step, index)) for index in batch]
-                    results[batch] = work(read, batch).detach().double()
+                    numbers = work(read, upload(torch.from_numpy(weights[batch] * bool(own)), device))
+                    if own:
+                        results.index_copy_(0, upload(torch.tensor(own), device), numbers.detach().double())
                     beat()
-                break
+                return self.world.sum_(results)
             except torch.OutOfMemoryError:
                 self._halve([lengths[index] for index in batch])
-        return self.world.sum_(results).cpu().numpy()
+
+    def _batches(self, lengths: list[int]) -> list[list[int]]:
+        """In lockstep, empty ones make this process's as many as any other's."""
+
+        def of(rank: int) -> list[list[int]]:
+            return micro_batches(share(lengths, rank, self.world.size), lengths, self.micro_batch_tokens, self.padded)
+
+        mine = of(self.world.rank)
+        most = max(len(of(rank)) for rank in range(self.world.size)) if self.in_lockstep else 0
+        return mine + [[]] * (most - len(mine))
 
     def _halve(self, lengths: list[int]) -> None:
         if len(lengths) == 1:
             raise DeviceMemoryError(
-                f"one row of {lengths[0]:,} tokens does not fit in the device's memory. "
-                "Lower data.maxLength, set model.quantization, or use a larger device"
+                f"one row of {lengths[0]:,} tokens does not fit in the device's memory. Lower data.maxLength, "
+                "set runtime.gradientCheckpointing or model.quantization, or use a larger device"
             ) from None
-        self.micro_batch_tokens = (max(lengths) * len(lengths) if self.padded else sum(lengths)) // 2
-        log.warning("Out of device memory; going on with micro-batches of %d tokens", self.micro_batch_tokens)
+        half = (max(lengths) * len(lengths) if self.padded else sum(lengths)) // 2
+        if self.in_lockstep:  # The other processes are inside a pass, which cannot be taken back.
+            raise DeviceMemoryError(f"out of device memory. Set runtime.microBatchTokens to {half}") from None
+        self.micro_batch_tokens = half
+        log.warning("Out of device memory; going on with micro-batches of %d tokens", half)

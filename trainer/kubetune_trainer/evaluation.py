@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from kubetune_api.errors import InputError
 from kubetune_api.records import EvaluationRecord, Sample
 from kubetune_trainer.data.blocks import recut
@@ -48,7 +50,8 @@ class Evaluation:
         for index in range(min(self._settings.samples, len(rows))):
             if should_stop():
                 return None
-            samples.append(learner.world.from_leader(partial(self._sample, learner.network, rows.read(index))))
+            with torch.no_grad():  # Every process generates: each may hold only a part of the model.
+                samples.append(learner.strategy.run(partial(self._sample, learner.network, rows.read(index))))
         extras = {"split": split, "perplexity_by_length": by_length or None, "samples": samples or None}
         return record.model_copy(update=extras)
 

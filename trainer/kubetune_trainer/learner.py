@@ -13,14 +13,14 @@ from torch import Tensor
 from kubetune_api.errors import DivergedError
 from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_api.spec.training import TrainingSpec
-from kubetune_trainer.adapters import Adapter
 from kubetune_trainer.data.rows import Row, Rows
 from kubetune_trainer.dealer import Dealer
 from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.model.network import Network
-from kubetune_trainer.optimizer import Optimizer
-from kubetune_trainer.parallel.ddp import DataParallel
+from kubetune_trainer.parallel.strategy import Strategy
 from kubetune_trainer.parallel.world import World
+from kubetune_trainer.scaling import LossScale
+from kubetune_trainer.schedule import Schedule
 from kubetune_trainer.tasks.likelihood import log_probabilities
 from kubetune_trainer.tasks.objective import Objective
 
@@ -30,30 +30,33 @@ class Learner:
     training: TrainingSpec
     world: World
     network: Network
-    adapter: Adapter
     objective: Objective[Any]
-    strategy: DataParallel
-    optimizer: Optimizer
+    strategy: Strategy
+    schedule: Schedule
+    scale: LossScale
     dealer: Dealer
 
     def take_step(self, step: int, rows: Rows) -> StepRecord:
         """One update from `rows`, which are those of all processes together."""
-        start = time.perf_counter()
+        start, strategy, rate = time.perf_counter(), self.strategy, self.schedule.rate(step)
         self.network.set_training(self.objective.reference is None)
-        weights = torch.from_numpy(self.objective.weights(rows)).to(self.world.device)
 
-        def learn_from(batch: Sequence[Row], indices: list[int]) -> Tensor:
-            loss, scores = self.objective.loss(self.network, batch, weights[indices])
-            self.strategy.backward(loss)
+        def learn_from(batch: Sequence[Row], weights: Tensor) -> Tensor:
+            loss, scores = strategy.run(lambda: self.objective.loss(self.network, batch, weights))
+            strategy.backward(loss, self.scale.value)
             return scores[:, None]
 
-        scores = self.dealer.deal(rows, step, learn_from, begin=self.strategy.begin)[:, 0]
-        if self.world.is_leader and (penalty := self.adapter.penalty()) is not None:
-            self.strategy.backward(penalty)
-        loss, norm = self.strategy.finish(self.training.max_grad_norm)
+        while True:
+            scores = self.dealer.deal(rows, self.objective.weights(rows), step, learn_from, begin=strategy.begin)
+            if self.world.is_leader and (penalty := strategy.adapter.penalty()) is not None:
+                strategy.backward(penalty, self.scale.value)
+            scores = scores.to("cpu", non_blocking=True)  # It has arrived by the time that the loss has.
+            loss, norm = strategy.finish(rate, self.scale.value)
+            if math.isfinite(norm) or not self.scale.back_off():
+                break
         _require_finite(step, {"loss": loss, "gradient norm": norm})
-        rate = self.optimizer.update(step)
-        self.adapter.after_update(step)
+        self.scale.succeed()
+        strategy.adapter.after_update(step)
         return StepRecord(
             step=step,
             loss=loss,
@@ -61,7 +64,7 @@ class Learner:
             grad_norm=norm,
             tokens=int(rows.lengths.sum()),
             supervised_tokens=int(rows.supervised.sum()),
-            **self.objective.figures(rows, scores),
+            **self.objective.figures(rows, scores[:, 0].numpy()),
             seconds=time.perf_counter() - start,
         )
 
@@ -69,17 +72,16 @@ class Learner:
     def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord | None:
         """The loss over every row, once each. It gives up, within a step's worth of rows, when told to stop."""
         self.network.set_training(False)
-        weights = torch.from_numpy(self.objective.weights(rows)).to(self.world.device)
-        results = np.empty((len(rows), 2))
+        weights, results = self.objective.weights(rows), np.empty((len(rows), 2))
+
+        def measure(batch: Sequence[Row], weights: Tensor) -> Tensor:
+            loss, scores = self.strategy.run(lambda: self.objective.loss(self.network, batch, weights))
+            return torch.stack([(loss / len(batch)).expand(len(batch)), scores.double()], dim=1)
+
         for part in self.parts_of(rows):
             if should_stop():
                 return None
-
-            def measure(batch: Sequence[Row], indices: list[int], weights: Tensor = weights[part]) -> Tensor:
-                loss, scores = self.objective.loss(self.network, batch, weights[indices])
-                return torch.stack([(loss / len(batch)).expand(len(batch)), scores.double()], dim=1)
-
-            results[part] = self.dealer.deal(rows.select(part), step, measure, width=2)
+            results[part] = self.dealer.deal(rows.select(part), weights[part], step, measure, width=2).cpu().numpy()
         loss = float(results[:, 0].sum())
         _require_finite(step, {"evaluation loss": loss})
         return EvaluationRecord(
@@ -105,12 +107,13 @@ class Learner:
         decoder.set_training(False)
 
         @torch.no_grad()
-        def measure(batch: Sequence[Row], _: list[int]) -> Tensor:
-            return log_probabilities(decoder, [side for row in batch for side in row.sides]).view(len(batch), -1)
+        def measure(batch: Sequence[Row], _: Tensor) -> Tensor:
+            sides = [side for row in batch for side in row.sides]
+            return self.strategy.run(lambda: log_probabilities(decoder, sides)).view(len(batch), -1)
 
         for rows in batches:
             if new := [row for row in map(rows.read, range(len(rows))) if reference.lacks(row)]:
-                values = self.dealer.deal(Rows.of(new), 0, measure, width=len(new[0].sides))
+                values = self.dealer.deal(Rows.of(new), np.ones(len(new)), 0, measure, width=len(new[0].sides))
                 for row, own in zip(new, values.tolist(), strict=True):
                     reference.note(row, own)
                 yield

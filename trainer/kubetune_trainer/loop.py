@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
+from kubetune_api.errors import KubetuneError
 from kubetune_api.records import Saved
 from kubetune_api.spec import Spec
 from kubetune_trainer.data.feed import Feed
@@ -13,10 +15,12 @@ from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.learner import Learner
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.relora import Foundation
+from kubetune_trainer.storage.pieces import WEIGHTS, Pieces
+from kubetune_trainer.storage.rundir import RunDirectory
+from kubetune_trainer.storage.saver import Saver
 from kubetune_trainer.storage.seal import snapshot_under, visible
-from kubetune_trainer.storage.state import State, load_weights
-from kubetune_trainer.storage.store import Store
-from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
+from kubetune_trainer.storage.state import State
+from kubetune_trainer.telemetry.events import Event, Merged, Started
 from kubetune_trainer.telemetry.monitor import Monitor
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,8 @@ class Loop:
     learner: Learner
     evaluation: Evaluation
     state: State
-    store: Store
+    directory: RunDirectory
+    saver: Saver
     foundation: Foundation
     monitor: Monitor
     _unsaved: bool = False
@@ -38,7 +43,15 @@ class Loop:
 
     def run(self, checkpoint: int | None, signalled: Callable[[], bool]) -> int | None:
         """Train on from a checkpoint, or from the start. Returns the step to export, or None if it was signalled."""
-        history, step = self.state.history, self._restore(checkpoint)
+        try:
+            return self._train(self._restore(checkpoint), signalled)
+        except KubetuneError:
+            with suppress(Exception):  # The checkpoint that is being written is from before the trouble.
+                self._note_saved(wait=True)
+            raise
+
+    def _train(self, step: int, signalled: Callable[[], bool]) -> int | None:
+        history = self.state.history
 
         def should_stop() -> bool:
             return self.world.any(signalled())[0]
@@ -54,19 +67,21 @@ class Loop:
             ):
                 return None
             if last:
+                self._note_saved(wait=True)
                 return self._conclude(history.best_step or step, should_stop)
 
             step += 1
             self._announce(self.learner.take_step(step, self.feed.rows(step)))
             self._unsaved = True
             if self.foundation.merge_is_due(step, self.feed.total):
-                self._announce(Merged(self.foundation.merge(step, self.state.adapter, self.state.optimizer)))
+                self._note_saved(wait=True)  # Its snapshot must not be collected under it.
+                self._announce(Merged(self.foundation.merge(step, self.learner.strategy)))
 
     def _restore(self, checkpoint: int | None) -> int:
         if checkpoint is not None:
-            self.state.load(visible(self.store.directory.checkpoint(checkpoint)))
+            self.state.load(visible(self.directory.checkpoint(checkpoint)))
         saved = None if checkpoint is None else self._checkpoint(checkpoint)
-        self._announce(Started(saved, self.foundation.saved, self.state.adapter.merges))
+        self._announce(Started(saved, self.foundation.saved, self.learner.strategy.adapter.merges))
         self._saved_at = time.monotonic()
         return checkpoint or 0
 
@@ -91,16 +106,18 @@ class Loop:
 
     def _save_if_due(self, step: int, signalled: Callable[[], bool], due: bool = False) -> bool:
         """Returns whether any process has been signalled."""
-        start = time.monotonic()
-        stopping, overdue = self.world.any(
-            signalled(), start - self._saved_at >= 60 * self.spec.checkpoint.every_minutes
-        )
+        elapsed = time.monotonic() - self._saved_at
+        stopping, overdue = self.world.any(signalled(), elapsed >= 60 * self.spec.checkpoint.every_minutes)
         if self._unsaved and (due or stopping or overdue):
-            standing = (self.foundation.snapshot, self.state.history.kept_step)
-            size = self.world.from_leader(lambda: self.store.save_checkpoint(step, *standing, self.state.save))
+            self._note_saved(wait=True)
+            self.saver.start(self.state, self.foundation.snapshot)
             self._unsaved, self._saved_at = False, time.monotonic()
-            self._announce(Checkpointed(self._checkpoint(step), self._saved_at - start, size))
+        self._note_saved(wait=stopping)
         return stopping
+
+    def _note_saved(self, wait: bool) -> None:
+        if saved := self.saver.finished(wait):
+            self._announce(saved)
 
     def _conclude(self, step: int, should_stop: Callable[[], bool]) -> int | None:
         """Test the model that is to be exported. No checkpoint holds the result: a resume finds it again."""
@@ -109,15 +126,15 @@ class Loop:
         if "test" not in self.evaluation.rows:
             return step
         if step != self.state.history.step:
-            folder = visible(self.store.directory.checkpoint(step))
-            self.foundation.move_to(snapshot_under(self.store.directory, step), self.state.adapter)
-            load_weights(self.state.adapter, folder)
+            folder = visible(self.directory.checkpoint(step))
+            self.foundation.move_to(snapshot_under(self.directory, step), self.learner.strategy)
+            self.learner.strategy.load_weights(Pieces.read(folder, WEIGHTS))
         if record := self.evaluation.run(self.learner, step, "test", should_stop):
             self._announce(record)
         return step if record else None
 
     def _checkpoint(self, step: int) -> Saved:
-        return Saved(step=step, path=str(self.store.directory.checkpoint(step)))
+        return Saved(step=step, path=str(self.directory.checkpoint(step)))
 
     def _announce(self, event: Event) -> None:
         self.monitor.announce(event, self.state.history)

@@ -17,12 +17,17 @@ _JAGGED_FLOOR = 0.1
 class Schedule:
     def __init__(self, spec: Spec, total: int) -> None:
         training, self._relora, self._total = spec.training, spec.relora, total
+        self._peak: float = spec.value("training", "learningRate")
         self._decay, self._floor = _DECAYS[training.schedule], training.min_learning_rate_ratio
         # The first step of a warm-up has the rate 0, which a run of one step cannot spare.
         longest = min(total - 1, spec.relora.every if spec.relora else total)
         from_ratio = min(math.ceil(Decimal(str(training.warmup_ratio)) * total), longest)
         self._warmup = from_ratio if training.warmup_steps is None else training.warmup_steps
         self._rewarm: int = spec.value("relora", "warmupSteps") if spec.relora else 0
+
+    def rate(self, step: int) -> float:
+        """Of a step, counted from 1."""
+        return self._peak * self.multiplier(step - 1)
 
     def multiplier(self, done: int) -> float:
         """The share of the peak rate for the update that follows `done` steps."""

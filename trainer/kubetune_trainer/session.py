@@ -14,24 +14,21 @@ from prometheus_client import CollectorRegistry
 from kubetune_api.records import RunRecord
 from kubetune_api.runid import run_id
 from kubetune_trainer import inputs
-from kubetune_trainer.adapters import Adapter
+from kubetune_trainer.assembly import build_learner
 from kubetune_trainer.assignment import Assignment
 from kubetune_trainer.data.encoder import Encoder
 from kubetune_trainer.data.feed import feed_of
 from kubetune_trainer.data.splits import Splits, load_splits
-from kubetune_trainer.dealer import Dealer
 from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.export import export_run
-from kubetune_trainer.learner import Learner
 from kubetune_trainer.loop import Loop
 from kubetune_trainer.model import hardware
-from kubetune_trainer.model.base import Base
 from kubetune_trainer.model.variants import open_base
-from kubetune_trainer.optimizer import Optimizer
-from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.world import World
+from kubetune_trainer.planning.work import work_of
 from kubetune_trainer.relora import Foundation
 from kubetune_trainer.storage.rundir import IMAGES, METRICS, RECORD
+from kubetune_trainer.storage.saver import Saver
 from kubetune_trainer.storage.state import State
 from kubetune_trainer.storage.store import Store
 from kubetune_trainer.tasks import TASKS
@@ -39,7 +36,6 @@ from kubetune_trainer.telemetry.console import ConsoleLog
 from kubetune_trainer.telemetry.history import History
 from kubetune_trainer.telemetry.metrics_file import MetricsFile
 from kubetune_trainer.telemetry.monitor import Monitor
-from kubetune_trainer.telemetry.plan import log_plan
 from kubetune_trainer.telemetry.prometheus import PrometheusMetrics
 from kubetune_trainer.telemetry.server import serve
 
@@ -50,6 +46,8 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
     """Returns the exported folders, of which only the leader has any, or None if the run was interrupted."""
     directory, spec = assignment.directory, assignment.manifest.spec
     world = World.join(assignment.topology, local_rank)
+    if spec.runtime.deterministic:
+        hardware.make_deterministic()
     registry = CollectorRegistry()
     if world.is_leader and assignment.metrics_address:
         serve(*assignment.metrics_address, registry, lambda: monitor.report)
@@ -66,17 +64,19 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
     feed, evaluation = feed_of(splits.train, encoder, world), Evaluation(base, splits)
     if checkpoint is None:
         feed.check()
-    foundation = Foundation(base, store, world, snapshot)
+    dtype, work = getattr(torch, record.dtype), work_of(base, splits.train)
+    foundation = Foundation(base, store, world, snapshot, dtype)
     log.info(f"{feed.description} on {world.size} x {world.device.type}, {record.dtype}")
-    learner = _build_learner(base, foundation, world, getattr(torch, record.dtype), feed.total)
+    devices = hardware.Hardware.here(world.device, world.size, assignment.topology.processes_per_node)
+    learner, shape = build_learner(base, foundation, world, devices, dtype, work)
     history = History(feed.total, spec.evaluation.early_stopping)
-    state = State(learner.adapter, learner.optimizer, history, [feed, *filter(None, [learner.objective.reference])])
-    loop = Loop(spec, world, feed, learner, evaluation, state, store, foundation, monitor)
+    state = State(learner.strategy, history, [feed, learner.scale, *filter(None, [learner.objective.reference])])
+    loop = Loop(spec, world, feed, learner, evaluation, state, directory, Saver(store, world), foundation, monitor)
     if world.is_leader:
         assignment.staging.write_text(directory / RECORD, record.to_json(indent=2) + "\n")
         monitor.listeners += [MetricsFile(directory / METRICS, assignment.staging), ConsoleLog()]
         if assignment.metrics_address:
-            monitor.listeners.append(PrometheusMetrics(registry, learner.network, world.size))
+            monitor.listeners.append(PrometheusMetrics(registry, learner.network, shape.flops, world.size))
 
     with _deferring_sigterm() as signalled:
         step = loop.run(checkpoint, signalled)
@@ -118,26 +118,6 @@ def _pin_images(assignment: Assignment, digests: dict[str, str]) -> None:
         inputs.refuse_changes(json.loads(path.read_bytes()), digests)
     elif digests or path.exists():
         assignment.staging.write_text(path, json.dumps(digests, indent=0) + "\n")
-
-
-def _build_learner(base: Base, foundation: Foundation, world: World, dtype: torch.dtype, total_steps: int) -> Learner:
-    spec, model = base.manifest.spec, foundation.load()
-    adapter = Adapter(model, base, foundation.snapshot)
-    log_plan(base, model, adapter, total_steps)
-    adapter.install(world.device, dtype, total_steps)
-    adapter.start()
-    network = base.network(model, dtype)
-    budget = spec.runtime.micro_batch_tokens or hardware.micro_batch_tokens(model, dtype)
-    return Learner(
-        training=spec.training,
-        world=world,
-        network=network,
-        adapter=adapter,
-        objective=TASKS[spec.task].objective(base),
-        strategy=DataParallel(list(adapter.trained().values()), world),
-        optimizer=Optimizer(adapter.trained(), spec, total_steps),
-        dealer=Dealer(world, spec.training.seed, network.padded, budget),
-    )
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from kubetune_api.spec.cluster import ClusterSpec
 from kubetune_api.spec.combinations import COMBINATIONS
 from kubetune_api.spec.data import DataSpec
 from kubetune_api.spec.model import ModelSpec
-from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec, RuntimeSpec
+from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec
+from kubetune_api.spec.runtime import ENGINE_RULES, RuntimeSpec
 from kubetune_api.spec.tasks import TASK_RULES, TaskName
 from kubetune_api.spec.training import TrainingSpec
 
@@ -45,7 +46,7 @@ class Spec(Section):
     suspend: bool = False
     """Checkpoint, then free the pods."""
 
-    rules = (*COMBINATIONS, *TASK_RULES)
+    rules = (*COMBINATIONS, *TASK_RULES, *ENGINE_RULES)
 
     @model_validator(mode="after")
     def _check_class_weights(self) -> Self:

@@ -32,9 +32,9 @@ class ModelSpec(Section):
     """Start from random weights, with the tokenizer's vocabulary."""
     config: dict[str, Any] = Field(default={})
     """Overrides of the model's config, such as {attention_dropout: 0.1}."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type of frozen weights and of the arithmetic; trained weights and optimizer state stay in float32.
-    auto is bfloat16 where the hardware does it natively."""
+    auto is bfloat16 where the hardware does it natively. float16 scales the loss."""
     quantization: Literal["none", "nf4", "int8"] = "none"
     """Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or in 8."""
     positions: Literal["rope", "alibi", "bipe-rope", "bipe-alibi"] | None = None

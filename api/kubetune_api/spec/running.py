@@ -63,14 +63,3 @@ class ExportSpec(Section):
             lambda e: e.merged or e.adapter,
         ),
     )
-
-
-class RuntimeSpec(Section):
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How processes share the work. With ddp, which auto picks, each holds the whole model."""
-    micro_batch_tokens: Count | None = None
-    """Tokens per forward pass; a longer row goes alone. It changes memory, not the mathematics.
-    Default: chosen to fit."""
-    stall_timeout_seconds: Count = 600
-    """The attempt ends when no process has made progress for this long. Downloading, loading, tokenising,
-    evaluating and saving are progress too."""

@@ -1,9 +1,12 @@
 """Everything that trains: the adapter's layers, the rows of new tokens, and any of the model's own weights."""
 
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from kubetune_api.errors import InputError
 from kubetune_api.spec.adapter import AdapterSpec
@@ -12,10 +15,10 @@ from kubetune_trainer.adapters.kinds import KINDS
 from kubetune_trainer.adapters.layer import AdaptedLinear, Start
 from kubetune_trainer.adapters.new_rows import new_rows_for
 from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
-from kubetune_trainer.liveness import beat
 from kubetune_trainer.model.base import Base
-from kubetune_trainer.model.linear import linear_layers, matrix_of, set_matrix
-from kubetune_trainer.model.placement import place
+from kubetune_trainer.model.linear import linear_layers, matrix_of
+from kubetune_trainer.model.paging import release
+from kubetune_trainer.model.placement import Placement
 from kubetune_trainer.model.quantization import Quantization, QuantizedLinear
 from kubetune_trainer.seeding import derive_seed
 
@@ -23,9 +26,9 @@ from kubetune_trainer.seeding import derive_seed
 class Adapter:
     """It is built beside a model as `Base.load` gives it. Training installs it in that model; an export does not."""
 
-    def __init__(self, model: Any, base: Base, snapshot: int | None) -> None:
-        self._model, self._spec = model, base.manifest.spec
-        self.merges = self._merges_in(snapshot)
+    def __init__(self, model: Any, base: Base, snapshot: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        """The frozen weights compute on that device, and in that type."""
+        self._model, self._spec, self._device, self._dtype = model, base.manifest.spec, device, dtype
         self._stored = StoredAdapter.named_by(base)
         self._kind = KINDS.get(self._spec.adapter_type, AdaptedLinear)
         own = dict(model.named_parameters(remove_duplicate=False))
@@ -45,9 +48,14 @@ class Adapter:
         """The model's own weights that are no longer as the base has them."""
 
         linear = linear_layers(model)
-        self._frozen_layers = {name: layer for name, layer in linear.items() if f"{name}.weight" not in self.carried}
+        self._frozen_layers: dict[str, Any] = {
+            name: layer for name, layer in linear.items() if f"{name}.weight" not in self.carried
+        }
         self.layers = self._build_layers(linear, set(body.modules()))
         self.new_rows = new_rows_for(model, base.new_ids)
+        self._enter_cycle(self._merges_in(snapshot))
+        for name, layer in self.layers.items():
+            layer.rounding = partial(self._rounded, name)
 
         selection.require_matches("model.freeze", freeze, own | self._added())
         for added in selection.matching(freeze, self._added()):
@@ -89,42 +97,56 @@ class Adapter:
         once = {id(rows): name for name, rows in reversed(self.new_rows.items())}
         return self.layer_tensors() | {f"{name}.new_rows": self.new_rows[name].rows for name in once.values()}
 
+    def load(self, saved: Callable[[str, Tensor], Tensor]) -> None:
+        """All but the `carried` weights, which may be the whole model."""
+        for name, tensor in self._added().items():
+            tensor.data.copy_(saved(name, tensor))
+
     # Training
 
-    def install(self, device: torch.device, dtype: torch.dtype, total_steps: int) -> None:
-        """Make the model the one that trains: quantised, adapted, on its device and in its type."""
-        self._total_steps = total_steps
-        self._kind.check_length(self._spec.adapter, total_steps)
-        for name, quantization in self.quantized().items():
-            self._frozen_layers[name] = QuantizedLinear(self._frozen_layers[name], quantization, device, dtype)
-            self._model.set_submodule(name, self._frozen_layers[name])
-        for name, layer in self.layers.items():
-            layer.base = self._frozen_layers[name]
-            self._model.set_submodule(name, layer)
-        for name, rows in self.new_rows.items():
-            rows.install(self._model.get_submodule(name))
-        place(self._model, self.tensors().values(), device, dtype)
-
     def start(self) -> None:
-        """Give the layers the weights that they have at the start of the run, or just after the last merge."""
-        seed, mora_types = self._spec.training.seed, self._spec.relora.mora_types if self._spec.relora else 2
+        """Before `install`: give the layers the weights of the start of the run, or of just after the last merge."""
         for name, layer in self.layers.items():
-            generator = torch.Generator().manual_seed(derive_seed(seed, "adapter", self.merges, name))
-            layer.reset(Start(generator, self.merges, mora_types))
+            layer.reset(self._start_of(name))
         if self._stored and not self.merges:
             self._stored.load_into(self.layers)
 
-    @torch.no_grad()
-    def restart_on(self, master: Any, snapshot: int | None) -> None:
-        """Round each adapted layer's frozen weight afresh from the plain model of a snapshot, and start again."""
-        self.merges = self._merges_in(snapshot)
-        quantized = self.quantized()
+    def install(self, total_steps: int) -> Placement:
+        """Make the model the one that trains, quantised and adapted. Its weights have yet to move."""
+        self._total_steps = total_steps
+        self._kind.check_length(self._spec.adapter, total_steps)
+        for name in self.quantized:
+            plain = self._frozen_layers[name]
+            self._frozen_layers[name] = QuantizedLinear(plain, self._quantization(name), self._device, self._dtype)
+            self._model.set_submodule(name, self._frozen_layers[name])
+            release(plain.weight)
         for name, layer in self.layers.items():
-            if name in quantized:
-                layer.base.pack(master.get_submodule(name), quantized[name])
+            layer.base, layer.rounding = self._frozen_layers[name], None
+            self._model.set_submodule(name, layer)
+        for name, rows in self.new_rows.items():
+            rows.install(self._model.get_submodule(name))
+        return Placement(self._model, self.tensors().values(), self._device, self._dtype)
+
+    @torch.no_grad()
+    def stand_as(self, other: "Adapter", assign: Callable[[Tensor, Tensor], None]) -> None:
+        """Round each adapted layer's frozen weight afresh from the plain model under another adapter."""
+        self._enter_cycle(other.merges)
+        for name, layer in self.layers.items():
+            plain = other.layers[name].base
+            if isinstance(layer.base, QuantizedLinear):
+                layer.base.pack(plain, self._quantization(name))
             else:
-                layer.base.weight.copy_(master.get_submodule(name).weight)
-        self.start()
+                assign(layer.base.weight, plain.weight)
+            release(plain.weight)
+
+    def _enter_cycle(self, merges: int) -> None:
+        self.merges = merges
+        for name, layer in self.layers.items():
+            layer.enter_cycle(self._start_of(name))
+
+    def _start_of(self, name: str) -> Start:
+        generator = torch.Generator().manual_seed(derive_seed(self._spec.training.seed, "adapter", self.merges, name))
+        return Start(generator, self.merges, self._spec.relora.mora_types if self._spec.relora else 2)
 
     def penalty(self) -> Tensor | None:
         return self._kind.penalty(list(self.layers.values()))
@@ -134,29 +156,36 @@ class Adapter:
 
     # Merging
 
-    def quantized(self) -> dict[str, Quantization]:
-        """How each quantised layer is held."""
-        if (kind := self._spec.model.quantization) == "none":
-            return {}
-        merged = {name: layer.spec.rank for name, layer in self.layers.items() if self.merges}
-        return {name: Quantization(kind, merged.get(name, 0)) for name in self._frozen_layers}
-
-    def round_as_trained(self, model: Any, device: torch.device, adapted_only: bool = False) -> None:
-        """Give a plain model the matrices that a quantised one computes with."""
-        for name, quantization in self.quantized().items():
-            if name in self.layers or not adapted_only:
-                layer = model.get_submodule(name)
-                set_matrix(layer, quantization.round_trip(matrix_of(layer), device), torch.float32)
+    @property
+    def quantized(self) -> Collection[str]:
+        """The layers that training holds quantised."""
+        return () if self._spec.model.quantization == "none" else self._frozen_layers.keys()
 
     @torch.no_grad()
-    def merge_into(self, model: Any, dtype: torch.dtype) -> None:
-        """Make a plain model compute what was trained. Each weight is computed in float32 and rounded once."""
-        for name, layer in self.layers.items():
-            plain, device = model.get_submodule(name), next(layer.parameters()).device
-            set_matrix(plain, layer.merged(matrix_of(plain).to(device, torch.float32)), dtype)
-            beat()
-        for name, weight in model.named_parameters():
-            weight.data = self.carried.get(name, weight).data.to("cpu", dtype if weight.is_floating_point() else None)
-        for name, rows in self.new_rows.items():
-            table = model.get_submodule(name).weight
-            table.data = rows(table)
+    def merged(self, name: str, stored: Tensor, unpacked: Collection[str]) -> Tensor:
+        """A weight of the plain model that computes what was trained, unless it is one of the `carried`.
+
+        The layers in `unpacked` start from the matrix that quantisation leaves. Nothing else is rounded.
+        """
+        owner = name.removesuffix(".weight")
+        if owner in self.new_rows:
+            table: Tensor = self.new_rows[owner](stored.float())
+            return table
+        if owner not in self.layers and owner not in unpacked:
+            return stored
+        plain = self._frozen_layers[owner]
+        matrix = matrix_of(plain).float()
+        if owner in unpacked:
+            matrix = self._quantization(owner).round_trip(matrix, self._device)
+        if owner in self.layers:
+            matrix = self.layers[owner].merged(matrix)
+        return matrix.T.contiguous() if isinstance(plain, Conv1D) else matrix
+
+    def _quantization(self, name: str) -> Quantization:
+        merged_rank = self.layers[name].spec.rank if self.merges and name in self.layers else 0
+        return Quantization(self._spec.model.quantization, merged_rank)
+
+    def _rounded(self, name: str, matrix: Tensor) -> Tensor:
+        if name in self.quantized:
+            return self._quantization(name).pack(matrix, self._device, self._dtype)().cpu()
+        return matrix.to(self._dtype)

@@ -1,7 +1,7 @@
 """What an adapter puts in place of a linear layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -36,6 +36,8 @@ class AdaptedLinear(nn.Module, ABC):
         self.spec = spec
         self.out_features, self.in_features = matrix_of(base).shape
         self.dropout = nn.Dropout(spec.dropout)
+        self.rounding: Callable[[Tensor], Tensor] | None = None
+        """While the frozen layer is still as it is stored: what training makes of its matrix."""
 
     # What each kind of adapter defines
 
@@ -55,6 +57,9 @@ class AdaptedLinear(nn.Module, ABC):
     @abstractmethod
     def peft_config(cls, layers: dict[str, Self]) -> dict[str, Any]:
         """This kind of adapter's part of adapter_config.json."""
+
+    def enter_cycle(self, start: Start) -> None:
+        """Take up whatever, beside its tensors, depends on the number of merges."""
 
     @classmethod
     def penalty(cls, layers: Sequence[Self]) -> Tensor | None:
@@ -100,7 +105,8 @@ class AdaptedLinear(nn.Module, ABC):
 
     def frozen_matrix(self) -> Tensor:
         """The matrix that the layer computes with: rounded, where the base is."""
-        return (self.base.unpack() if isinstance(self.base, QuantizedLinear) else matrix_of(self.base)).float()
+        matrix = self.base.unpack() if isinstance(self.base, QuantizedLinear) else matrix_of(self.base)
+        return (self.rounding(matrix) if self.rounding else matrix).float()
 
     def own_tensors(self) -> dict[str, Tensor]:
         """The adapter's weights and state, without the frozen layer's."""

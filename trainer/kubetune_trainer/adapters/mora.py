@@ -25,6 +25,8 @@ class MoraLinear(AdaptedLinear):
     @torch.no_grad()
     def reset(self, start: Start) -> None:
         self.mora_M.zero_()
+
+    def enter_cycle(self, start: Start) -> None:
         if self.mora_type != _ROTATION:  # After a merge, the same maps again could never raise the rank.
             self.mora_type = ((self.spec.mora_type or 1) - 1 + start.merges) % start.mora_types + 1
 

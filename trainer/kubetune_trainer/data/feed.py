@@ -29,7 +29,7 @@ class Feed(Protocol):
     def check(self) -> None:
         """Find bad rows now, where that has not been done."""
 
-    def save(self, folder: Path) -> None: ...
+    def files(self) -> dict[str, bytes]: ...
 
     def load(self, folder: Path) -> None: ...
 
@@ -61,8 +61,8 @@ class _Planned:
     def check(self) -> None:
         pass
 
-    def save(self, folder: Path) -> None:
-        pass
+    def files(self) -> dict[str, bytes]:
+        return {}
 
     def load(self, folder: Path) -> None:
         pass
@@ -100,8 +100,8 @@ class _Streamed:
         self._world.from_leader(self._stream.check)
         self._world.from_leader(lambda: self._ahead.extend(islice(self._rows, 1)))
 
-    def save(self, folder: Path) -> None:
-        (folder / _POSITION).write_text(self._position.to_json())
+    def files(self) -> dict[str, bytes]:
+        return {_POSITION: self._position.to_json().encode()}
 
     def load(self, folder: Path) -> None:
         self._go_to(Position.model_validate_json((folder / _POSITION).read_bytes()))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from kubetune_api.records import AdapterRecord
 from kubetune_api.runid import run_id
@@ -11,9 +12,9 @@ from kubetune_trainer.adapters.stored import RECORD
 from kubetune_trainer.export.card import write_card
 from kubetune_trainer.export.peft_format import write_peft_adapter
 from kubetune_trainer.model.base import Base
+from kubetune_trainer.storage.pieces import WEIGHTS, Pieces
 from kubetune_trainer.storage.rundir import RunDirectory
 from kubetune_trainer.storage.seal import snapshot_under
-from kubetune_trainer.storage.state import load_weights
 
 
 class Export:
@@ -22,12 +23,15 @@ class Export:
         self._snapshot_step = snapshot = snapshot_under(directory, step)
         self._snapshot = None if snapshot is None else directory.snapshot(snapshot)
         self._model = base.load(self._snapshot)
-        self._adapter = Adapter(self._model, base, snapshot)
-        self._adapter.start()
-        load_weights(self._adapter, directory.checkpoint(step))
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._adapter = Adapter(self._model, base, snapshot, device, torch.float32)
+        self._trained = Pieces.read(directory.checkpoint(step), WEIGHTS)
+        self._adapter.load(self._trained.like)
 
     def write_adapter(self, folder: Path) -> None:
         folder.mkdir()
+        for name, weight in self._adapter.carried.items():
+            weight.data = self._trained.like(name, weight).clone()
         base = (str(self._snapshot), None) if self._snapshot else (self._base.location, self._base.inputs.model_commit)
         write_peft_adapter(folder, self._model, self._adapter, self._base.peft_task, *base)
         record = AdapterRecord(
@@ -43,11 +47,13 @@ class Export:
 
     def write_merged(self, folder: Path) -> None:
         """This uses the model up."""
-        named = [getattr(torch, name) for name in (self._spec.export.dtype, self._spec.model.dtype) if name != "auto"]
-        dtype = named[0] if named else self._base.config.dtype or self._model.dtype
-        self._adapter.round_as_trained(self._model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        self._adapter.merge_into(self._model, dtype)
+        dtype = self._base.export_dtype(self._model.dtype)
         roles = [f"{role}_id" for role in self._spec.model.special_tokens]
         self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
-        self._base.save(folder, self._model)
+        self._base.save(folder, self._model, self._final, dtype)
         write_card(folder, self._spec, self._base, self._step)
+
+    def _final(self, name: str, stored: Tensor) -> Tensor:
+        if name in self._adapter.carried:
+            return self._trained.like(name, stored)
+        return self._adapter.merged(name, stored, self._adapter.quantized)

@@ -1,19 +1,23 @@
 """Attention that treats each row apart, whether rows lie end to end or are padded."""
 
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kubetune_trainer.model.dropout import Layout, seed_device
+from kubetune_trainer.model.dropout import Layout, seed_device, uncompiled
+from kubetune_trainer.model.placement import upload
 from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi
 
 ROW_ATTENTION = "kubetune_rows"
 PADDED_ATTENTION = "kubetune_padded"
 
 
+@uncompiled
 def _attend(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, width]
@@ -30,6 +34,8 @@ def _attend(
     if unusual := [name for name in ("softcap", "s_aux", "position_bias") if extras.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unusual[0]}")
     window, device, dtype = attention_mask, query.device, value.dtype
+    if layout.flash and not (alibi or dropout):
+        return _attend_all(query.to(dtype), key.to(dtype), value, layout, window, scaling), None
     working_type = torch.float32 if device.type == "cpu" else dtype  # the CPU's bfloat16 kernel is the slower one
     parts = (tensor.to(working_type).split(layout.lengths, dim=2) for tensor in (query, key, value))
     alibis = alibi.split(layout.lengths) if alibi else [None] * len(layout.lengths)
@@ -44,6 +50,22 @@ def _attend(
                 output = _attend_row(q, k, v, window, dropout, scaling)
             outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).to(dtype), None
+
+
+def _attend_all(q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None, scale: float | None) -> Tensor:
+    if layout.bounds is None:
+        layout.bounds = upload(torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32), q.device)
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
+    rows = (layout.bounds, layout.bounds, max(layout.lengths), max(layout.lengths))
+    reach = (-1 if window is None else window - 1, 0)
+    output: Any = varlen_attn(q, k, v, *rows, scale=scale, window_size=reach, enable_gqa=k.shape[1] != q.shape[1])
+    return cast(Tensor, output[None])
+
+
+def flash_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an Ampere GPU, or a newer one"
+    return "it needs a model.dtype of 16 bits" if dtype == torch.float32 else None
 
 
 def _attend_row(q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, scale: float | None) -> Tensor:
@@ -65,6 +87,7 @@ def _window(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) 
     return local_size
 
 
+@uncompiled
 def _attend_padded(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:

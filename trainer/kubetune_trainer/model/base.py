@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from kubetune_api.spec.data import DEFAULT_MAX_LENGTH
 from kubetune_trainer.data.templates import Template, choose_template
 from kubetune_trainer.hub import loading
 from kubetune_trainer.inputs import on_disk
+from kubetune_trainer.model import paging
 from kubetune_trainer.model.config import adjust_config, takes_images
 from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.model.network import Network
@@ -26,6 +28,7 @@ from kubetune_trainer.model.positions.config import choose_positions, complete_p
 from kubetune_trainer.model.positions.modeling_positioned_llama import PositionedLlamaConfig
 from kubetune_trainer.model.positions.scaling import has_rope, length_limit
 from kubetune_trainer.model.serving import set_generation_config
+from kubetune_trainer.model.shards import Final, save_in_shards
 from kubetune_trainer.model.tensors import load_over, load_pretrained, read_tensors, under_own_names
 from kubetune_trainer.model.vision import Vision
 from kubetune_trainer.model.vocabulary import add_tokens, make_rows
@@ -68,6 +71,18 @@ class Base:
         return bool(self._spec.from_scratch or self._spec.weights or self.new_ids or reconfigured)
 
     @property
+    def needs_first_snapshot(self) -> bool:
+        """Its frozen weights would exist nowhere else, and an adapter needs a base that it can name."""
+        return self.is_derived and bool(
+            self.manifest.spec.adapter_type != "none" or self._spec.train or self._spec.freeze
+        )
+
+    def export_dtype(self, stored: torch.dtype = torch.float32) -> torch.dtype:
+        named = [getattr(torch, name) for name in (self.manifest.spec.export.dtype, self._spec.dtype) if name != "auto"]
+        dtype: torch.dtype = named[0] if named else self.config.dtype or stored
+        return dtype
+
+    @property
     def max_length(self) -> int:
         wanted = self.manifest.spec.data.max_length
         limit = self._length_limit()
@@ -91,10 +106,12 @@ class Base:
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
     def load(self, snapshot: Path | None = None) -> Any:
-        """The starting model, or a snapshot that has replaced it: frozen, on the CPU, in the type it is stored in."""
+        """The starting model, or a snapshot that has replaced it: frozen, and a view of its files, in their type."""
         if snapshot:
             return self.auto_class.from_pretrained(snapshot, dtype="auto", **self._trust).requires_grad_(False)
-        model = self._build().requires_grad_(False)
+        is_made_here = self._spec.from_scratch or self._spec.weights or self._spec.vision_encoder
+        with paging.on_disk() if is_made_here else nullcontext():
+            model = self._build().requires_grad_(False)
         if self.new_ids and not self._spec.from_scratch:
             make_rows(model, self.new_ids)
         if self._spec.weights:
@@ -103,8 +120,13 @@ class Base:
                 load_over(model, under_own_names(model, tensors), "model.weights")
         return model
 
+    def outline(self) -> Any:
+        """The model with no weights."""
+        with torch.device("meta"), loading("model.config: no model can be built from this config"):
+            return self.auto_class.from_config(copy.deepcopy(self.config), **self._trust).requires_grad_(False)
+
     def network(self, model: Any, dtype: torch.dtype) -> Network:
-        return Decoder(model, dtype, self.vision)
+        return Decoder(model, dtype, self.vision, self.manifest.spec.runtime.attention)
 
     def body(self, model: Any) -> nn.Module:
         """The part that an adapter goes on, unless the job names layers."""
@@ -115,9 +137,11 @@ class Base:
         """The names of the parts that model.name did not bring. They always train."""
         return []
 
-    def save(self, folder: Path, model: Any) -> None:
-        set_generation_config(model, self.tokenizer, self.template.stop_token)
-        model.save_pretrained(folder)
+    def save(self, folder: Path, model: Any, final: Final = lambda _, w: w, dtype: torch.dtype | None = None) -> None:
+        """This uses the model up."""
+        if model.can_generate():
+            set_generation_config(model, self.tokenizer, self.template.stop_token)
+        save_in_shards(folder, model, final, dtype)
         self.save_preprocessing(folder)
 
     def save_preprocessing(self, folder: Path) -> None:
@@ -170,7 +194,8 @@ class Base:
             self._may_be_absent,
             revision=self.inputs.model_commit,
             config=copy.deepcopy(config),
-            dtype=torch.float32 if self._spec.weights else "auto",  # What is loaded over it must not be rounded.
+            # What is loaded over it, or joined to it, must not be rounded.
+            dtype=torch.float32 if self._spec.weights or self._spec.vision_encoder else "auto",
             **self._trust,
         )
 

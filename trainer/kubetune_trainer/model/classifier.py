@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kubetune_api.errors import InputError
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.model.attention import PADDED_ATTENTION
 from kubetune_trainer.model.dropout import use_row_dropout
@@ -16,8 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class Classifier(Network):
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Any, dtype: torch.dtype, attention: str = "auto") -> None:
+        super().__init__(model, dtype, attention)
+        if attention == "flash":
+            raise InputError("runtime.attention: flash takes rows end to end, and a classifier's are padded")
         self._layout.padded = True
         self._extras: dict[str, Any] = {}
         use_row_dropout(model, self._layout)

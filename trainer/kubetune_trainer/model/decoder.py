@@ -11,10 +11,11 @@ from transformers import GenerationConfig
 
 from kubetune_api.errors import InputError
 from kubetune_trainer.data.rows import Row
-from kubetune_trainer.model.attention import ROW_ATTENTION
+from kubetune_trainer.model.attention import ROW_ATTENTION, flash_obstacle
 from kubetune_trainer.model.dropout import use_row_dropout
 from kubetune_trainer.model.head import Head
 from kubetune_trainer.model.network import Network, distance
+from kubetune_trainer.model.placement import upload
 from kubetune_trainer.model.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -26,21 +27,24 @@ class Decoder(Network):
     Each row has a pass to itself in a model that takes images: every such model batches them in a way of its own.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, vision: Vision | None = None) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Any, dtype: torch.dtype, vision: Vision | None = None, attention: str = "auto") -> None:
+        super().__init__(model, dtype, attention)
         self._vision, self._stock_attention = vision, model.config._attn_implementation
         with self._autocast():
             self.head = Head(model, dtype)
+        self._choose_attention(attention)
         if vision:
             return
-        if obstacle := self._try_without_padding():
-            log.info("Rows are padded, because this model cannot take them end to end: %s", obstacle)
-        else:
+        if not self.padded:
             use_row_dropout(model, self._layout)
         has_plain_dropout = self.padded and any(isinstance(part, nn.Dropout) and part.p for part in model.modules())
         self._dropout_spans_rows = has_plain_dropout or self._probe_dropout()
         if self._dropout_spans_rows:
             log.info("Each row has a forward pass to itself, because this model's dropout cannot be drawn row by row")
+
+    @property
+    def may_part_rows(self) -> bool:
+        return self._vision is not None or super().may_part_rows
 
     def hidden_states(self, rows: Sequence[Row]) -> Tensor:
         """The head's input at every token of every row, in order: [tokens, width]."""
@@ -61,8 +65,10 @@ class Decoder(Network):
         self._layout.lengths = [len(prompt.input_ids)]
         self._use_attention(self._stock_attention)
         try:
-            with self._autocast():
-                output = self.model.generate(**self._stock_inputs([prompt]), generation_config=settings)
+            with self._autocast(), torch.compiler.set_stance("force_eager"):
+                output = self.model.generate(
+                    **self._stock_inputs([prompt]), generation_config=settings, synced_gpus=False
+                )
         finally:
             self._use_attention(ROW_ATTENTION)
         return list(output[0, len(prompt.input_ids) :].tolist())
@@ -76,17 +82,24 @@ class Decoder(Network):
 
     def _forward(self, rows: Sequence[Row]) -> Tensor:
         if self.padded:
-            inputs = self._stock_inputs(rows)
-            return self._run(**inputs)[inputs["attention_mask"].flatten().bool()]
+            lengths = self._layout.lengths
+            if self.in_lockstep and self._vision and not rows[0].images:
+                rows = [self._vision.with_blank_image(rows[0])]
+                self._layout.lengths = [len(rows[0].input_ids)]
+            real = np.arange(max(self._layout.lengths)) < np.array(lengths)[:, None]
+            return self._run(**self._stock_inputs(rows))[self.tensor(np.flatnonzero(real))]
+        input_ids = self.tensor(np.concatenate([row.input_ids for row in rows]))[None]
         return self._run(
-            input_ids=self.tensor(np.concatenate([row.input_ids for row in rows]))[None],
+            input_ids=input_ids,
             position_ids=self.tensor(np.concatenate([np.arange(length) for length in self._layout.lengths]))[None],
+            # With no mask, transformers would wait for the device to tell it whether there are several rows.
+            attention_mask=torch.ones_like(input_ids),
             layout=self._layout,
         )
 
     def _stock_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         seen = self._vision.inputs(rows[0]) if self._vision else {}
-        return self._pad(rows) | {name: tensor.to(self.device) for name, tensor in seen.items()}
+        return self._pad(rows) | {name: upload(tensor, self.device) for name, tensor in seen.items()}
 
     def _run(self, **inputs: Any) -> Tensor:
         """Call the whole model, so that all it does before the head is done, but hand the head no positions."""
@@ -100,16 +113,35 @@ class Decoder(Network):
             self.model(**inputs, use_cache=False)
         return taken[0].flatten(0, 1)
 
+    def _choose_attention(self, wanted: str) -> None:
+        obstacle = "it takes images" if self._vision else flash_obstacle(self.device, self.dtype)
+        if not self._vision:
+            self._require_causal()
+        if wanted in ("auto", "flash") and not obstacle:
+            self._layout.flash = True
+            obstacle = self._try_without_padding()
+            self._layout.flash = not obstacle
+        if wanted == "flash" and obstacle:
+            raise InputError(f"runtime.attention: flash cannot run this model here: {obstacle}")
+        if self.padded and wanted != "eager" and not self._vision and (obstacle := self._try_without_padding()):
+            log.info("Rows are padded, because this model cannot take them end to end: %s", obstacle)
+
+    @property
+    def _tolerance(self) -> float:
+        return 1e-4 if self.dtype == torch.float32 else 1e-1
+
+    @torch.no_grad()
+    def _require_causal(self) -> None:
+        _, other, last = self._probe_tokens()
+        one, forked = (self.hidden_states([Row(ids, ids)]) for ids in (last, np.concatenate([last[:2], other[:2]])))
+        if distance(forked[:2], one[:2]) > self._tolerance:
+            raise InputError("model.name: this model's tokens see those after them; it is not a causal language model")
+
     @torch.no_grad()
     def _try_without_padding(self) -> str | None:
         """Switch to rows end to end if that gives what the stock model gives. Otherwise say what is in the way."""
         first, other, last = (Row(ids, ids) for ids in self._probe_tokens())
-        tolerance = 1e-4 if self.dtype == torch.float32 else 1e-1
-        expected = self.hidden_states([last])
-        forked = np.concatenate([last.input_ids[:2], other.input_ids[:2]])
-        if distance(self.hidden_states([Row(forked, forked)])[:2], expected[:2]) > tolerance:
-            raise InputError("model.name: this model's tokens see those after them; it is not a causal language model")
-
+        tolerance, expected = self._tolerance, self.hidden_states([last])
         layer_types = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ())
         if unusual := layer_types - {"full_attention", "sliding_attention"}:
             return f"it has {min(unusual)} layers"

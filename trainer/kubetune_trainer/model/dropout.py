@@ -1,12 +1,20 @@
 """Dropout that belongs to a row: a row draws the same masks in any micro-batch, on any process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from kubetune_trainer.seeding import derive_seed
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def uncompiled(function: F) -> F:
+    """For code that knows where the rows end, so that the compiled code around it takes any lengths."""
+    return cast(F, torch.compiler.disable(function))
 
 
 @dataclass
@@ -17,6 +25,10 @@ class Layout:
     seeds: list[int] = field(default_factory=list)
     padded: bool = False
     """Otherwise they lie end to end."""
+    flash: bool = False
+    """Whether one kernel attends to all the rows."""
+    bounds: Tensor | None = None
+    """For that kernel: where each row starts, and where the last one ends."""
     names: dict[nn.Module, str] = field(default_factory=dict)
 
     def parts(self, flat: Tensor) -> Sequence[Tensor]:
@@ -38,6 +50,7 @@ class RowDropout(nn.Dropout):
         super().__init__(p)
         self._name, self._layout = name, layout
 
+    @uncompiled
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return input

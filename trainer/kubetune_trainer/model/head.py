@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from kubetune_api.errors import InputError
 
-_LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Head:
@@ -22,60 +22,70 @@ class Head:
         self._scale, self._cap = _measure_logit_transform(model, self.layer)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            logits: Tensor = self.layer(hidden).float()
-        return _transformed(logits, self._scale, self._cap)
+        return self._logits(hidden, *self._weights())
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """The summed loss. Only one chunk's logits exist at any time."""
         size = self._chunk_size(hidden)
 
-        def loss_of(chunk: Tensor, index: int) -> Tensor:
+        def loss_of(index: int, *inputs: Tensor) -> Tensor:
             wanted = targets[index * size : (index + 1) * size]
-            return cross_entropy(self.logits(chunk), wanted, reduction="sum", label_smoothing=smoothing)
+            return cross_entropy(self._logits(*inputs), wanted, reduction="sum", label_smoothing=smoothing)
 
+        weights = self._weights()
         if not torch.is_grad_enabled():
-            return torch.stack([loss_of(chunk, index) for index, chunk in enumerate(hidden.split(size))]).sum()
-        trained = [parameter for parameter in self.layer.parameters() if parameter.requires_grad]
-        loss: Tensor = _ChunkedSum.apply(loss_of, size, hidden, *trained)
+            return torch.stack([loss_of(index, part, *weights) for index, part in enumerate(hidden.split(size))]).sum()
+        loss: Tensor = _ChunkedSum.apply(loss_of, size, hidden, *weights)
         return loss
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The loss at each position, for an objective that is no plain sum. Logits are recomputed rather than kept."""
+        weights = self._weights()
 
         def losses_of(chunk: Tensor, wanted: Tensor) -> Tensor:
-            return cross_entropy(self.logits(chunk), wanted, reduction="none")
+            return cross_entropy(self._logits(chunk, *weights), wanted, reduction="none")
 
         chunks = zip(*(tensor.split(self._chunk_size(hidden)) for tensor in (hidden, targets)), strict=True)
         return torch.cat([checkpoint(losses_of, *chunk, use_reentrant=False) for chunk in chunks])
 
+    def _weights(self) -> list[Tensor]:
+        """Taken once for all chunks. Calling the layer for each would make ZeRO-3 expect as many on every process."""
+        return [weight.to(self._dtype) for weight in (self.layer.weight, self.layer.bias) if weight is not None]
+
+    def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _transformed(linear(hidden.to(self._dtype), weight, bias).float(), self._scale, self._cap)
+
     def _chunk_size(self, hidden: Tensor) -> int:
-        return max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.layer.out_features)
+        return max(1, LOGITS_PER_CHUNK[hidden.device.type] // self.layer.out_features)
 
 
 class _ChunkedSum(torch.autograd.Function):
     """A sum over chunks that takes each chunk's gradient on the way forward, so that nothing is kept or recomputed."""
 
     @staticmethod
-    def forward(
-        ctx: Any, loss_of: Callable[[Tensor, int], Tensor], size: int, hidden: Tensor, *parameters: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, loss_of: Callable[..., Tensor], size: int, hidden: Tensor, *weights: Tensor) -> Tensor:
+        needs = ctx.needs_input_grad[2:]
+        weights = tuple(weight.detach().requires_grad_(need) for weight, need in zip(weights, needs[1:], strict=True))
+        trained = [weight for weight in weights if weight.requires_grad]
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradients, parameter_gradients = [], [torch.zeros_like(parameter) for parameter in parameters]
+        hidden_gradients, sums = [], [torch.zeros_like(weight, dtype=torch.float32) for weight in trained]
         for index, chunk in enumerate(hidden.detach().split(size)):
-            with torch.enable_grad():
-                loss = loss_of(chunk.requires_grad_(), index)
-            own, *shared = torch.autograd.grad(loss, [chunk, *parameters])
+            with torch.set_grad_enabled(any(needs)):
+                loss = loss_of(index, chunk.requires_grad_(), *weights)
             total += loss
-            hidden_gradients.append(own)
-            for accumulated, gradient in zip(parameter_gradients, shared, strict=True):
-                accumulated += gradient
-        ctx.save_for_backward(torch.cat(hidden_gradients), *parameter_gradients)
+            if any(needs):
+                own, *shared = torch.autograd.grad(loss, [chunk, *trained])
+                hidden_gradients.append(own)
+                for accumulated, gradient in zip(sums, shared, strict=True):
+                    accumulated += gradient
+        if any(needs):
+            ctx.save_for_backward(torch.cat(hidden_gradients), *sums)
         return total
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * upstream[0] for gradient in ctx.saved_tensors)
+        own, *shared = (gradient * upstream[0] for gradient in ctx.saved_tensors)
+        return None, None, own, *(shared.pop(0) if need else None for need in ctx.needs_input_grad[3:])
 
 
 def _transformed(logits: Tensor, scale: float, cap: float | None) -> Tensor:

@@ -6,15 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kubetune_trainer.model.paging import release
 
-def place(model: Any, exact: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Move the model to its device. The `exact` tensors become float32 and the other weights `dtype`."""
-    # LayerNorm takes any input with float32 weights, but not float32 input with others.
-    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm))
-    precise = {id(tensor) for tensor in exact} | {id(weight) for norm in norms for weight in norm.parameters()}
-    delicate = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    for name, weight in model.named_parameters():
-        wanted = torch.float32 if id(weight) in precise or any(part in name for part in delicate) else dtype
-        # Always a copy: a view of a mapped file has that file's alignment, on which a product's last bit can depend.
-        weight.data = weight.data.to(device, wanted if weight.is_floating_point() else weight.dtype, copy=True)
-    model.to(device)
+
+class Placement:
+    """Moves a model to its device, a part at a time. The `exact` tensors become float32 and the others `dtype`."""
+
+    def __init__(self, model: Any, exact: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype, self._device = dtype, device
+        # LayerNorm takes any input with float32 weights, but not float32 input with others.
+        norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm))
+        parts = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        self.delicate = {weight for name, weight in model.named_parameters() if any(part in name for part in parts)}
+        precise = {*exact, *self.delicate, *(weight for norm in norms for weight in norm.parameters())}
+        self._waiting = {weight: torch.float32 if weight in precise else dtype for weight in model.parameters()}
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
+
+    def move(self, module: nn.Module) -> list[nn.Parameter]:
+        """Returns the weights that had not moved before."""
+        moved = [weight for weight in module.parameters() if weight in self._waiting]
+        for weight in moved:
+            stored, dtype = weight.data, self._waiting.pop(weight)
+            # Always a copy: a view of a file has that file's alignment, on which a product's last bit can depend.
+            weight.data = stored.to(self._device, dtype if stored.is_floating_point() else None, copy=True)
+            release(stored)
+        return moved
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host reads and sends the next micro-batch while the device works on this one."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

@@ -1,7 +1,9 @@
 """What a vision-language model's processor makes of images: text that stands for them, and tensors."""
 
+import io
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_trainer.data.conversation import IMAGE
-from kubetune_trainer.data.images import Image
+from kubetune_trainer.data.images import Image, find_image
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.data.templates.base import Piece
 from kubetune_trainer.hub import loading
@@ -64,6 +66,13 @@ class Vision:
             return types
         made = self._process([image.pixels(self._manifest) for image in row.images], return_tensors="pt")
         return {name: tensor for name, tensor in made.items() if name not in ("input_ids", "attention_mask")} | types
+
+    def with_blank_image(self, row: Row) -> Row:
+        """At its end, where no token of the row sees it: the image encoder runs, and has no effect."""
+        PIL.Image.new("RGB", _PROBE_SIZE).save(content := io.BytesIO(), "PNG")
+        ids = self.processor.tokenizer.encode(self._stand_ins((_PROBE_SIZE,))[0], add_special_tokens=False)
+        blank = find_image(content.getvalue(), "", self._manifest)
+        return replace(row, input_ids=np.append(row.input_ids, ids), images=(blank,))
 
     def _process(self, images: list[PIL.Image.Image], **options: Any) -> Any:
         return self.processor(text=[self.token * len(images)], images=[images], add_special_tokens=False, **options)

@@ -5,35 +5,105 @@ additions, so a resumed run would differ from an unbroken one in the last bit. I
 backward pass, and here a process may have no row. So the gradients are views of one buffer with a fixed layout.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from kubetune_trainer.parallel.world import World
+from kubetune_trainer.optimizer import Optimizer
+from kubetune_trainer.parallel.strategy import Setup, Strategy
+from kubetune_trainer.storage.pieces import Pieces, stretch, whole
 
 
-class DataParallel:
-    def __init__(self, parameters: Sequence[Tensor], world: World) -> None:
-        self._parameters, self._world = parameters, world
-        sizes = [parameter.numel() for parameter in parameters]
-        self._buffer = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=world.device)
-        *gradients, self._loss = self._buffer.split([*sizes, 1])  # The loss rides along with the gradients.
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+class DataParallel(Strategy):
+    """A subclass may split some tensors between processes. This class then sees the local part of each."""
+
+    in_lockstep = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._starts: dict[str, int] = {}
+        """Where the local part of each split tensor starts in the flattened whole."""
+        self._shards = setup.shards
+        self._tensors = self._distribute(setup)
+        trained = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
+        self._optimizer = Optimizer(trained, self._groups, self._spec)
+        self._whole = [parameter for name, parameter in trained.items() if name not in self._starts]
+        self._split = [parameter for name, parameter in trained.items() if name in self._starts]
+        sizes = [parameter.numel() for parameter in self._whole]
+        self._buffer = torch.zeros(sum(sizes) + 2, dtype=torch.float32, device=self.world.device)
+        # The loss rides along with the gradients, and so does the squared norm of the split ones.
+        *gradients, self._loss, self._square = self._buffer.split([*sizes, 1, 1])
+        for parameter, gradient in zip(self._whole, gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
 
-    def begin(self) -> None:
+    def _distribute(self, setup: Setup) -> dict[str, Tensor]:
+        """Move the model to its devices. Returns what this process holds of the adapter's tensors."""
+        setup.placement.move(setup.model)
+        return self.adapter.tensors()
+
+    def begin(self, passes: int) -> None:
         self._buffer.zero_()
 
-    def backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor, scale: float) -> None:
         if loss.requires_grad:  # It may not, as when only the image encoder trains and the rows have no image.
-            loss.backward()
+            (loss if scale == 1 else loss * scale).backward()
         self._loss += loss.detach()
 
-    def finish(self, max_norm: float) -> tuple[float, float]:
-        """Sum over the processes, and clip. Returns the step's loss and the gradient's norm before clipping."""
-        self._world.sum_(self._buffer)
-        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        if max_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
-        return self._loss.item(), norm.item()
+    def _finish(self, rate: float, scale: float) -> tuple[float, float]:
+        if self._split and self.world.rank < self._shards:
+            self._square += _norm(self._split).square()
+        self.world.sum_(self._buffer)
+        norm = _norm(self._whole).to(self.world.device)
+        norm = (torch.hypot(norm, self._square[0].sqrt()) if self._split else norm) / scale
+        loss, length = torch.stack([self._loss[0], norm]).tolist()  # the one wait for the device
+        if math.isfinite(loss + length):
+            limit = self._spec.training.max_grad_norm
+            factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
+            for gradient in (self._buffer, *(parameter.grad for parameter in self._split)):
+                gradient.mul_(factor / scale)  # type: ignore[union-attr]
+            self._optimizer.set_rate(rate)
+            self._optimizer.inner.step()
+        return loss, length
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._share(self._tensors)
+
+    def moments(self) -> dict[str, Tensor]:
+        return self._share(self._optimizer.tensors())
+
+    def load_weights(self, saved: Pieces) -> None:
+        for name in saved.names:
+            self._tensors[name].data.copy_(self._local(saved, name))
+
+    def load_moments(self, saved: Pieces) -> None:
+        for label in saved.names:
+            self._optimizer.load(label, self._local(saved, label))
+
+    def forget(self, names: Collection[str]) -> None:
+        self._optimizer.forget(names)
+
+    def _start_of(self, label: str) -> int | None:
+        name, _, key = label.partition(":")
+        return None if key == "step" else self._starts.get(name)
+
+    def _share(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        share: dict[str, Tensor] = {}
+        for label, tensor in tensors.items():
+            if (start := self._start_of(label)) is None:
+                share |= whole(label, tensor) if self.world.is_leader else {}
+            elif self.world.rank < self._shards and tensor.numel():
+                share |= stretch(label, start, tensor)
+        return share
+
+    def _local(self, saved: Pieces, label: str) -> Tensor:
+        name, _, key = label.partition(":")
+        own = self._tensors[name]
+        if (start := self._start_of(label)) is not None:
+            return saved.part(label, start, own.numel()).view_as(own)
+        return saved.like(label, own) if key in ("", "exp_avg", "exp_avg_sq") else saved.whole(label)
+
+
+def _norm(parameters: list[Tensor]) -> Tensor:
+    return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _RENDEZVOUS_TIMEOUT = timedelta(seconds=RENDEZVOUS_SECONDS)
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)  # The others wait while the leader downloads and tokenises.
 
@@ -28,6 +29,7 @@ class World:
     rank: int
     size: int
     device: torch.device
+    group: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, topology: Topology, local_rank: int) -> Self:
@@ -35,15 +37,14 @@ class World:
         world = cls(rank, topology.size, _claim_device(local_rank, topology.processes_per_node))
         if world.size > 1:
             if topology.nodes == 1:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
             with _talking():
                 store = dist.TCPStore(
                     *(topology.host, topology.port, world.size, world.is_leader, _RENDEZVOUS_TIMEOUT),
                     master_listen_fd=topology.listener if world.is_leader else None,
                 )
-                backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
                 dist.init_process_group(
-                    backend, store=store, rank=rank, world_size=world.size, timeout=_COLLECTIVE_TIMEOUT
+                    world._backend, store=store, rank=rank, world_size=world.size, timeout=_COLLECTIVE_TIMEOUT
                 )
         return world
 
@@ -54,7 +55,7 @@ class World:
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             with _talking():
-                dist.all_reduce(tensor)
+                dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def any(self, *flags: bool) -> list[bool]:
@@ -71,10 +72,37 @@ class World:
                 outcome[0] = error
         if self.size > 1:
             with _talking():
-                dist.broadcast_object_list(outcome, src=0, device=torch.device("cpu"))
+                dist.broadcast_object_list(outcome, src=0, group=self.group, device=torch.device("cpu"))
         if isinstance(outcome[0], KubetuneError):
             raise outcome[0]
         return cast(T, outcome[0])
+
+    def gather(self, own: T) -> list[T]:
+        """The leader gets every process's value, and the others nothing."""
+        values: list[Any] = [own] * self.size * self.is_leader
+        if self.size > 1:
+            with _talking():
+                dist.gather_object(own, values or None, dst=0, group=self.group)
+        return values
+
+    def aside(self) -> Self:
+        """The same processes, on a line of their own, for a second thread."""
+        with _talking():
+            return (
+                replace(self, group=dist.new_group(timeout=_COLLECTIVE_TIMEOUT, backend="gloo"))
+                if self.size > 1
+                else self
+            )
+
+    def ensure_group(self) -> None:
+        """FSDP and DeepSpeed need one even for a single process."""
+        if not dist.is_initialized():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
+            dist.init_process_group(self._backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    @property
+    def _backend(self) -> str:
+        return "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
 
     def leader_first(self, work: Callable[[], T]) -> T:
         """Have every process do something, the leader before the others, so that they find its cache filled."""
@@ -104,3 +132,15 @@ def _talking() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise PeerLostError(f"lost contact with another process: {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def among_peers() -> Iterator[None]:
+    """For work that talks to the other processes now and then, and may also fail by itself."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            with _talking():
+                raise
+        raise

@@ -14,9 +14,7 @@ _NFS_CACHE_SECONDS = 90
 
 
 def write_seal(draft: Path, final: Path, seal: Seal) -> None:
-    """It fills in the files."""
-    files = {str(path.relative_to(draft)): _checksum(path) for path in sorted(draft.rglob("*")) if path.is_file()}
-    (draft / _seal_of(final).name).write_text(seal.model_copy(update={"files": files}).to_json(indent=2))
+    (draft / _seal_of(final).name).write_text(seal.to_json(indent=2))
 
 
 def read_snapshot_seal(folder: Path) -> Seal | None:
@@ -67,10 +65,10 @@ def _damage(folder: Path, run_id: str, step: int) -> str | None:
         return f"{_seal_of(folder).name} is missing or unreadable"
     if (seal.run_id, seal.step) != (run_id, step):
         return f"it is step {seal.step} of run {seal.run_id}"
-    for name, checksum in seal.files.items():
+    for name, expected in seal.files.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if _checksum(folder / name) != checksum:
+        if checksum(folder / name) != expected:
             return f"{name} does not match its checksum"
     return None
 
@@ -79,6 +77,6 @@ def _seal_of(folder: Path) -> Path:
     return folder / _NAMES[folder.parent.name]
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,52 +5,44 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import torch
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from kubetune_trainer.adapters import Adapter
-from kubetune_trainer.model.tensors import require_finite
-from kubetune_trainer.optimizer import Optimizer
+from kubetune_trainer.parallel.strategy import Strategy
+from kubetune_trainer.storage.pieces import OPTIMIZER, WEIGHTS, Pieces, file_name
 from kubetune_trainer.storage.rundir import METRICS
 from kubetune_trainer.telemetry.history import History
 
-WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+Files = dict[str, bytes | dict[str, Tensor]]
 
 
 class Part(Protocol):
     """Something with files of its own in a checkpoint."""
 
-    def save(self, folder: Path) -> None: ...
+    def files(self) -> dict[str, bytes]: ...
 
     def load(self, folder: Path) -> None: ...
 
 
 @dataclass(frozen=True)
 class State:
-    adapter: Adapter
-    optimizer: Optimizer
+    strategy: Strategy
     history: History
     parts: Sequence[Part]
 
-    def save(self, folder: Path) -> None:
-        for name, tensors in {WEIGHTS: self.adapter.tensors(), OPTIMIZER: self.optimizer.tensors()}.items():
-            require_finite(tensors, self.history.step)
-            save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, folder / name)
-        (folder / METRICS).write_text(self.history.text(), encoding="utf-8")
-        for part in self.parts:
-            part.save(folder)
+    def copy(self) -> Files:
+        """This process's share, in the host's memory, where training on does not change it."""
+        world = self.strategy.world
+        shares = {WEIGHTS: self.strategy.weights(), OPTIMIZER: self.strategy.moments()}
+        files: Files = {file_name(kind, world.rank): own for kind, own in shares.items() if own or world.is_leader}
+        if world.is_leader:
+            files[METRICS] = self.history.text().encode()
+            for part in self.parts:
+                files.update(part.files())
+        return files
 
     def load(self, folder: Path) -> None:
-        load_weights(self.adapter, folder)
-        self.optimizer.load(load_file(folder / OPTIMIZER))
+        self.strategy.load_weights(Pieces.read(folder, WEIGHTS))
+        self.strategy.load_moments(Pieces.read(folder, OPTIMIZER))
         self.history.load((folder / METRICS).read_text(encoding="utf-8"))
         for part in self.parts:
             part.load(folder)
-
-
-@torch.no_grad()
-def load_weights(adapter: Adapter, folder: Path) -> None:
-    saved = load_file(folder / WEIGHTS)
-    for name, tensor in adapter.tensors().items():
-        tensor.data = tensor.data.float()
-        tensor.copy_(saved[name])

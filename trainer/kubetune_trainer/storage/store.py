@@ -1,38 +1,48 @@
 """Keeps a run's checkpoints, and the snapshots of the base model that they stand on."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from kubetune_api.records import Seal
 from kubetune_trainer.storage.rundir import RunDirectory
-from kubetune_trainer.storage.seal import best_behind, find_damage, snapshot_under, write_seal
+from kubetune_trainer.storage.seal import best_behind, checksum, find_damage, snapshot_under, write_seal
 from kubetune_trainer.storage.staging import Staging
 
 log = logging.getLogger(__name__)
 
-Writer = Callable[[Path], None]
-
 
 @dataclass(frozen=True)
 class Store:
-    """Only the leader writes, chooses and removes. Nothing goes until what replaces it is complete."""
+    """Only the leader commits, chooses and removes. Nothing goes until what replaces it is complete."""
 
     directory: RunDirectory
     staging: Staging
     run_id: str
     keep: int
 
-    def save_checkpoint(self, step: int, snapshot: int | None, best: int | None, write: Writer) -> int:
-        """Returns its size in bytes."""
-        seal = Seal(run_id=self.run_id, step=step, snapshot=snapshot, best=best, files={})
-        size = self._save(self.directory.checkpoint(step), seal, write)
+    @contextmanager
+    def drafting_checkpoint(
+        self, step: int, snapshot: int | None, best: int | None, checksums: dict[str, str]
+    ) -> Iterator[Path]:
+        """Yields a folder for all processes to write in. By the block's end, `checksums` must list their files."""
+        with self.staging.publish(final := self.directory.checkpoint(step)) as draft:
+            draft.mkdir()
+            yield draft
+            files = dict(sorted(checksums.items()))
+            write_seal(draft, final, Seal(run_id=self.run_id, step=step, snapshot=snapshot, best=best, files=files))
         self._collect()
-        return size
 
-    def save_snapshot(self, step: int, write: Writer) -> None:
-        self._save(self.directory.snapshot(step), Seal(run_id=self.run_id, step=step, files={}), write)
+    def save_snapshot(self, step: int, write: Callable[[Path], None]) -> None:
+        with self.staging.publish(final := self.directory.snapshot(step)) as draft:
+            draft.mkdir()
+            write(draft)
+            files = {
+                str(path.relative_to(draft)): checksum(path) for path in sorted(draft.rglob("*")) if path.is_file()
+            }
+            write_seal(draft, final, Seal(run_id=self.run_id, step=step, files=files))
         self._collect(in_use=step)
 
     def choose(self) -> tuple[int | None, int | None]:
@@ -51,13 +61,6 @@ class Store:
         if not damage and best not in (None, step) and (damage := find_damage(self.directory, self.run_id, best or 0)):
             return f"in its best checkpoint, of step {best}, {damage}"
         return damage
-
-    def _save(self, final: Path, seal: Seal, write: Writer) -> int:
-        with self.staging.publish(final) as draft:
-            draft.mkdir()
-            write(draft)
-            write_seal(draft, final, seal)
-            return sum(path.stat().st_size for path in draft.iterdir())
 
     def _collect(self, in_use: int | None = None) -> None:
         """Checkpoints go first, so that none is ever left without its snapshot."""

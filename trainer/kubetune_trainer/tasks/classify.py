@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -85,7 +84,7 @@ class ClassLoss(Objective[Classifier]):
 
     def loss(self, network: Classifier, rows: Sequence[Row], weights: Tensor) -> tuple[Tensor, Tensor]:
         logits, smoothing = network.logits(rows), self.training.label_smoothing if network.model.training else 0.0
-        targets = torch.tensor([self._ids[row.group] for row in rows], device=network.device)
+        targets = network.tensor(np.array([self._ids[row.group] for row in rows]))
         losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         return losses.double() @ weights, logits.argmax(1)
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from kubetune_trainer.data.rows import Row
+from kubetune_trainer.model.placement import upload
 
 _FILE = "reference.safetensors"
 
@@ -31,12 +32,12 @@ class Reference:
     def of(self, sides: Sequence[Row], device: torch.device) -> Tensor:
         """Zero where none is needed."""
         values = [self._known[side.key] if self._is_needed(side) else 0.0 for side in sides]
-        return torch.tensor(values, dtype=torch.float64, device=device)
+        return upload(torch.tensor(values, dtype=torch.float64), device)
 
-    def save(self, folder: Path) -> None:
+    def files(self) -> dict[str, bytes]:
         keys = sorted(self._known)
         values = torch.tensor([self._known[key] for key in keys], dtype=torch.float64)
-        save_file({"keys": torch.tensor(keys, dtype=torch.int64), "values": values}, folder / _FILE)
+        return {_FILE: save({"keys": torch.tensor(keys, dtype=torch.int64), "values": values})}
 
     def load(self, folder: Path) -> None:
         saved = load_file(folder / _FILE)

@@ -26,7 +26,7 @@ class GradientAscent(Objective[Decoder]):
 
     def loss(self, network: Decoder, rows: Sequence[Row], weights: Tensor) -> tuple[Tensor, Tensor]:
         likelihoods = log_probabilities(network, rows)
-        retained = torch.tensor([row.group == RETAIN for row in rows], device=network.device)
+        retained = network.tensor(np.array([row.group == RETAIN for row in rows]))
         return torch.where(retained, -likelihoods, self._forget_terms(rows, likelihoods)) @ weights, -likelihoods
 
     def figures(self, rows: Rows, scores: Floats) -> dict[str, Any]:

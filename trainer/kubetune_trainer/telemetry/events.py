@@ -24,6 +24,8 @@ class Merged:
 class Checkpointed:
     checkpoint: Saved
     seconds: float
+    paused: float
+    """How many of those seconds training stood still."""
     bytes: int
 
 

@@ -22,6 +22,7 @@ _GAUGES = {
     "train_model_flops_utilization_ratio": "The model's matrix products as a share of the devices' measured limit.",
     "checkpoint_step": "Step of the newest checkpoint.",
     "checkpoint_duration_seconds": "Time that the last checkpoint took.",
+    "checkpoint_pause_seconds": "Time that training stood still for the last checkpoint.",
     "checkpoint_size_bytes": "Size of the last checkpoint.",
     "checkpoint_timestamp_seconds": "When the last checkpoint was complete.",
     "eval_step": "Step of the last evaluation.",
@@ -41,13 +42,13 @@ _GAUGES |= {f"eval_{name}": f"{meaning} of the last evaluation." for name, meani
 
 
 class PrometheusMetrics:
-    def __init__(self, registry: CollectorRegistry, network: Network, processes: int) -> None:
+    def __init__(self, registry: CollectorRegistry, network: Network, flops: tuple[int, int], processes: int) -> None:
         self._registry, self._device = registry, network.device
         self._gauges: dict[str, Gauge] = {}
         self._tokens = Counter("kubetune_train_tokens", "Tokens trained on by this attempt.", registry=registry)
         self._saves = Counter("kubetune_checkpoint_saves", "Checkpoints written by this attempt.", registry=registry)
         self._merges = Counter("kubetune_relora_merges", "ReLoRA merges in the whole run.", registry=registry)
-        self._flops = hardware.flops_per_token(network.model)
+        self._flops = flops
         self._limit = processes * hardware.matmul_flops_per_second(network.device, network.dtype)
 
     def hear(self, event: Event, history: History) -> None:
@@ -81,6 +82,7 @@ class PrometheusMetrics:
                 self._set(
                     checkpoint_step=event.checkpoint.step,
                     checkpoint_duration_seconds=event.seconds,
+                    checkpoint_pause_seconds=event.paused,
                     checkpoint_size_bytes=event.bytes,
                     checkpoint_timestamp_seconds=time.time(),
                 )

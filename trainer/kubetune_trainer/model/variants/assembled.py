@@ -78,7 +78,7 @@ class AssembledBase(VisionBase):
         )
 
     def _build(self) -> Any:
-        language = self._instantiate(AutoModelForCausalLM, self.config.text_config).float()
+        language = self._instantiate(AutoModelForCausalLM, self.config.text_config)
         options = {"revision": self.inputs.vision_encoder_commit, "config": copy.deepcopy(self.config.vision_config)}
         encoder = load_pretrained(AutoModel, self._encoder, self._field, lambda _: ["pooler"], **options).float()
         config = copy.deepcopy(self.config)

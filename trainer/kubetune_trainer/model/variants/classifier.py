@@ -1,6 +1,5 @@
 """An encoder or a decoder, with a head that names a class."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,14 +23,10 @@ class ClassifierBase(Base):
     pipeline = "text-classification"
 
     def network(self, model: Any, dtype: torch.dtype) -> Network:
-        return Classifier(model, dtype)
+        return Classifier(model, dtype, self.manifest.spec.runtime.attention)
 
     def new_modules(self, model: Any) -> list[str]:
         return head_of(model)
-
-    def save(self, folder: Path, model: Any) -> None:
-        model.save_pretrained(folder)
-        self.save_preprocessing(folder)
 
     def _served_tokenizer(self) -> Any:
         return self.tokenizer

@@ -1,0 +1,95 @@
+"""How the hardware is used. None of it changes the mathematics, so it may change at any time."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, WithJsonSchema
+
+from kubetune_api.base import Count, Location, Rule, Section
+
+# A CRD has no type for boolean-or-text, so the API server keeps whatever is given, and the operator checks it.
+_UNTYPED = WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})
+
+
+class DeepSpeedSpec(Section):
+    stage: Annotated[int, Field(ge=1, le=3)] = 2
+    """ZeRO's stage: 1 splits the optimizer's state, 2 also the gradients, and 3 also the weights."""
+    offload: bool = False
+    """Keep the optimizer's state, and at stage 3 the weights, in the host's memory."""
+    config: Location | None = None
+    """A DeepSpeed JSON file, in place of stage and offload. Its "auto" values are filled in."""
+
+    rules = (
+        Rule(
+            "config",
+            "give either config, or stage and offload",
+            "!has(self.config) || self.stage == 2 && !self.offload",
+            lambda d: not d.config or (d.stage == 2 and not d.offload),
+        ),
+    )
+
+
+class RuntimeSpec(Section):
+    strategy: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """How processes share the work. With ddp each holds the whole model; fsdp and deepspeed split it. auto is ddp where
+    that fits, else fsdp."""
+    deepspeed: DeepSpeedSpec = DeepSpeedSpec()
+    """The settings of strategy deepspeed."""
+    micro_batch_tokens: Count | None = None
+    """Tokens per forward pass; a longer row goes alone. It changes memory, not the mathematics.
+    Default: chosen to fit."""
+    gradient_checkpointing: Annotated[bool | Literal["auto", "selective"], _UNTYPED] = "auto"
+    """true recomputes each block in the backward pass, and selective only its feed-forward part. auto recomputes as
+    little as lets the longest row fit."""
+    compile: Annotated[bool | Literal["auto"], _UNTYPED] = "auto"
+    """Compile each block with torch.compile. auto does so for a long run on a GPU, where there is a C++ compiler."""
+    attention: Literal["auto", "flash", "sdpa", "eager"] = "auto"
+    """flash is one kernel for all rows, on a GPU in 16 bits; sdpa is a call for each row; eager is the model's own
+    code, on padded rows. auto is the first that works."""
+    deterministic: bool = False
+    """Use deterministic GPU kernels. The CPU is always deterministic."""
+    stall_timeout_seconds: Count = 600
+    """The attempt ends when no process has made progress for this long. Downloading, loading, tokenising,
+    evaluating and saving are progress too."""
+
+    rules = (
+        Rule(
+            "deepspeed",
+            "these settings apply only to strategy deepspeed",
+            "self.strategy == 'deepspeed'"
+            " || self.deepspeed.stage == 2 && !self.deepspeed.offload && !has(self.deepspeed.config)",
+            lambda r: r.strategy == "deepspeed" or r.deepspeed == DeepSpeedSpec(),
+        ),
+    )
+
+
+_DEEPSPEED = "self.runtime.strategy == 'deepspeed'"
+
+SPLIT_WEIGHTS = Rule(
+    "model.quantization",
+    "fsdp and ZeRO stage 3 split each weight between processes, which cannot be done to a packed one. "
+    "Use ddp or a lower stage, or no quantisation",
+    "self.model.quantization == 'none'"
+    f" || self.runtime.strategy != 'fsdp' && !({_DEEPSPEED} && self.runtime.deepspeed.stage == 3)",
+    lambda s: s.model.quantization == "none" or (s.runtime.strategy != "fsdp" and s.runtime.deepspeed.stage != 3),
+)
+ENGINE_RULES = (
+    SPLIT_WEIGHTS,
+    Rule(
+        "training.optimizer",
+        "adamw8bit packs its state in blocks that fsdp and deepspeed would cut through. Use adamw, which they split",
+        "self.training.optimizer != 'adamw8bit' || self.runtime.strategy in ['auto', 'ddp']",
+        lambda s: s.training.optimizer != "adamw8bit" or s.runtime.strategy in ("auto", "ddp"),
+    ),
+    Rule(
+        "adapter.type",
+        "adalora prunes by each layer's whole gradient after the update, when deepspeed has freed it. Use fsdp",
+        f"!({_DEEPSPEED} && has(self.adapter.type) && self.adapter.type == 'adalora')",
+        lambda s: (s.runtime.strategy, s.adapter.type) != ("deepspeed", "adalora"),
+    ),
+    Rule(
+        "model.dtype",
+        "deepspeed scales the loss only for trained weights in float16, and these stay in float32. Use fsdp",
+        f"!({_DEEPSPEED} && self.model.dtype == 'float16')",
+        lambda s: (s.runtime.strategy, s.model.dtype) != ("deepspeed", "float16"),
+    ),
+)

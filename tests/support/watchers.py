@@ -1,0 +1,89 @@
+"""Like the faults, these go into a `Command`. They watch or scale down how it uses the hardware."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kubetune_trainer.dealer import Dealer
+from kubetune_trainer.learner import Learner
+from kubetune_trainer.model import shards
+from kubetune_trainer.storage.saver import Saver
+
+
+class _NoReading(TorchDispatchMode):
+    """Refuses the operations whose result, or whose result's shape, the host would have to wait for."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        by_number = operation is torch.ops.aten.index.Tensor and all(i.dtype == torch.int64 for i in arguments[1])
+        assert by_number or not tags, f"{operation} waits for the device"
+        return operation(*arguments, **(options or {}))
+
+
+def forbid_waiting():
+    """In the forward and backward passes of every step but the first."""
+    deal = Dealer.deal
+
+    def watched(dealer, rows, weights, step, *arguments, **options):
+        if step < 2:
+            return deal(dealer, rows, weights, step, *arguments, **options)
+        if dealer.world.device.type == "cpu":
+            with _NoReading():
+                return deal(dealer, rows, weights, step, *arguments, **options)
+        torch.cuda.set_sync_debug_mode("error")
+        results = deal(dealer, rows, weights, step, *arguments, **options)
+        torch.cuda.set_sync_debug_mode("default")
+        return results
+
+    Dealer.deal = watched
+
+
+@dataclass
+class CompileOnce:
+    """Notes each graph on a line of `journal`, and fails if one is compiled after the first step."""
+
+    journal: Path
+    backend: str
+
+    def __call__(self):
+        compile_, take_step = torch.compile, Learner.take_step
+
+        def noting(graph, inputs):
+            with self.journal.open("a") as file:
+                print(*(node.name for node in graph.graph.nodes), file=file)
+            return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+
+        def watched(learner, step, rows):
+            with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+                return take_step(learner, step, rows)
+
+        torch.compile = lambda function, **options: compile_(function, backend=noting, **options)
+        Learner.take_step = watched
+
+
+@dataclass
+class SlowCheckpoint:
+    """Acts before anything of a step's checkpoint is written."""
+
+    step: int
+    action: object
+
+    def __call__(self):
+        write = Saver._write
+
+        def watched(saver, files, step, *arguments):
+            if step == self.step:
+                self.action()
+            return write(saver, files, step, *arguments)
+
+        Saver._write = watched
+
+
+@dataclass
+class SmallShards:
+    size: int
+
+    def __call__(self):
+        shards.SHARD_BYTES = self.size

@@ -1,0 +1,93 @@
+"""`kubetune plan` against real runs, and what `auto` chooses. benchmarks/memory.py measures the memory."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from kubetune_api.manifest import load_manifest
+from kubetune_trainer.planning.plan import Plan, Target
+from tests.support.commands import Command
+from tests.support.jobs import write_rows
+from tests.support.models import tiny_tokenizer
+
+EXAMPLES = Path(__file__).parents[2] / "examples/large"
+GIB = 2**30
+
+
+def shaped(kind, width, inner, layers, heads, vocabulary):
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 32768}
+    return AutoConfig.for_model(kind, **sizes, **attention, dtype="bfloat16", tie_word_embeddings=False)
+
+
+# The published shapes of the models that the examples name.
+SHAPES = {"qlora-8b": ("qwen3", 4096, 12288, 36, 32, 151936), "lora-70b": ("llama", 8192, 28672, 80, 64, 128256)}
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    """An example's plan, with no weights at hand, and rows of the greatest length."""
+
+    def plan(name, gpu_gib, *overrides):
+        tiny_tokenizer().save_pretrained(tmp_path / "model")
+        row = {"text": "7 " * 5000} if name == "relora-1b" else {"question": "?", "answer": "7 " * 5000}
+        local = [f"data.train=[{{path: {write_rows(tmp_path / 'rows.jsonl', [row] * 32)}}}]", "data.validation=[]"]
+        if name in SHAPES:
+            shaped(*SHAPES[name]).save_pretrained(tmp_path / "model")
+            local += [f"model.name={tmp_path / 'model'}", "data.columns={prompt: question, completion: answer}"]
+        else:
+            local += [f"model.tokenizer={tmp_path / 'model'}"]
+        manifest = load_manifest(EXAMPLES / f"{name}.yaml", [*local, *overrides])
+        return Plan(manifest, Target(gpu_memory=gpu_gib * GIB))
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu_gib", "volume_gib", "expected"),
+    [
+        ("qlora-8b", 24, 100, {"parameters": 8_190_735_360, "trainableParameters": 43_646_976, "strategy": "ddp"}),
+        ("lora-70b", 80, 400, {"parameters": 70_553_706_496, "strategy": "fsdp", "shards": 8}),
+        ("relora-1b", 40, 100, {"steps": 20_000, "strategy": "ddp", "recompute": "nothing"}),
+    ],
+)
+def test_each_large_example_fits_the_hardware_that_it_states(plan_of, name, gpu_gib, volume_gib, expected):
+    assert f"--gpu-memory {gpu_gib}\n" in (EXAMPLES / f"{name}.yaml").read_text()
+    plan = plan_of(name, gpu_gib).to_dict()
+    assert {key: plan[key] for key in expected} == expected
+    assert plan["fits"]
+    assert plan["memory"]["total"] < gpu_gib * GIB
+    assert plan["disk"]["total"] + 2 * plan["parameters"] < volume_gib * GIB  # with the download
+
+
+def test_auto_splits_and_recomputes_no_more_than_it_must_and_says_why(plan_of):
+    def chosen(gpu_gib, *overrides):
+        plan = plan_of("lora-70b", gpu_gib, *overrides).to_dict()
+        return plan["strategy"], plan["shards"], plan["recompute"], plan["fits"]
+
+    assert chosen(1000) == ("ddp", 1, "nothing", True)
+    assert chosen(48) == ("fsdp", 16, "blocks", True)
+    assert chosen(80, "model.quantization=nf4") == ("ddp", 1, "blocks", True)
+    told = str(plan_of("lora-70b", 16))
+    assert "fsdp over 16, since the whole model would need" in told
+    assert "That may not fit" in told
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+def test_the_plan_agrees_with_the_run(job, tiny):
+    settings = {"relora": {"every": 2}, "training": {"epochs": 4}, "checkpoint": {"every": 2, "keep": 2}}
+    this = job(base=tiny(hidden_size=128, intermediate_size=512), **settings)
+    plan, told = json.loads(Command("plan", this.path, "--json").expect(0).out), this.start().expect(0).err
+    run, disk = this.run_at(), plan["disk"]
+    assert plan["steps"] == run.result["steps"]
+    assert f"{plan['trainableParameters']:,} trainable parameters on a model of {plan['parameters']:,}" in told
+    assert f"micro-batches of {plan['microBatchTokens']:,} tokens" in told
+    # At the fullest there is one checkpoint more than is kept, and there are two snapshots more.
+    assert disk["checkpoints"] == pytest.approx(3 * size_of(run / f"checkpoints/step-{12:08d}"), rel=0.05)
+    assert disk["snapshots"] == pytest.approx(4 * size_of(run / f"snapshots/step-{10:08d}"), rel=0.05)
+    assert [disk["model"], disk["adapter"]] == pytest.approx([size_of(run / "model"), size_of(run / "adapter")], 0.05)

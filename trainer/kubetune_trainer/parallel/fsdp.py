@@ -1,0 +1,83 @@
+"""FSDP2: each process holds a slice of every matrix of the model, and a block is made whole only while it computes.
+
+The adapter's own tensors and the model's vectors are small. They stay whole, and their gradients are summed once a step
+as under plain data parallelism. So no adapter needs to know of sharding, and a frozen block only ever gathers.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from kubetune_trainer.parallel.ddp import DataParallel
+from kubetune_trainer.parallel.strategy import Setup
+
+T = TypeVar("T")
+
+
+class FullySharded(DataParallel):
+    in_lockstep = True
+    _root: Any
+
+    def _distribute(self, setup: Setup) -> dict[str, Tensor]:
+        self.world.ensure_group()
+        copies, dtype = self.world.size // setup.shards, setup.placement.dtype
+        axes = {"copy": copies, "shard": setup.shards} if copies > 1 else {"shard": setup.shards}
+        mesh = init_device_mesh(self.world.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+        carried, paths = self.adapter.carried, {weight: path for path, weight in setup.model.named_parameters()}
+        added = {tensor for name, tensor in self.adapter.tensors().items() if name not in carried}
+        kept = {weight for weight in paths if weight.ndim < 2 or weight in added or weight in setup.placement.delicate}
+        homes = {name: paths[weight] for name, weight in carried.items()}
+        for unit in (*setup.blocks, self._root):
+            moved = setup.placement.move(unit)
+            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=kept)
+            sharded.set_gradient_divide_factor(1)
+            sharded.set_force_sum_reduction_for_comms(True)
+            for weight in set(moved) - kept:
+                weight.data = weight.new_empty(0)  # A slice has taken its place.
+        carried |= {name: setup.model.get_parameter(path) for name, path in homes.items()}
+
+        tensors = self.adapter.tensors()
+        self._distributed = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+        for name, split in self._distributed.items():
+            self._starts[name] = self._first_row(split) * split.shape[1:].numel()
+            tensors[name] = nn.Parameter(split.to_local().detach(), split.requires_grad)
+        return tensors
+
+    def run(self, work: Callable[[], T]) -> T:
+        if torch.is_grad_enabled():
+            self._passes -= 1
+            self._root.set_requires_all_reduce(self._passes == 0)  # The copies of the model talk once a step.
+            return super().run(work)
+        result = super().run(work)
+        self._root.reshard()  # No backward pass will, and the whole weights would go stale.
+        return result
+
+    def begin(self, passes: int) -> None:
+        super().begin(passes)
+        self._passes = passes
+        for name, weight in self._distributed.items():
+            weight.grad = self._tensors[name].grad = None
+
+    def _finish(self, rate: float, scale: float) -> tuple[float, float]:
+        for name, weight in self._distributed.items():
+            if weight.requires_grad:
+                gradient: Any = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                self._tensors[name].grad = gradient.to_local()
+        return super()._finish(rate, scale)
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, value: Tensor) -> None:
+        if isinstance(weight, DTensor):
+            weight, value = weight.to_local(), value[self._first_row(weight) :]
+        weight.copy_(value[: len(weight)])
+
+    def _first_row(self, weight: Tensor) -> int:
+        return min(len(weight), math.ceil(len(weight) / self._shards) * (self.world.rank % self._shards))

@@ -1,0 +1,102 @@
+"""Settles each `auto` of the runtime section: the fastest settings under which the longest row fits."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kubetune_api.manifest import Manifest
+from kubetune_trainer.model.hardware import Hardware
+from kubetune_trainer.parallel.zero_config import zero_config
+from kubetune_trainer.planning.memory import Memory, Recompute, Split
+from kubetune_trainer.planning.shape import Shape
+
+ADVICE = "That may not fit: use more or larger devices, a lower data.maxLength, or model.quantization"
+
+_USABLE = 0.85  # The allocator's gaps, and this estimate's error, take the rest.
+_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}  # Larger micro-batches are no faster.
+_FLOPS_THAT_REPAY_COMPILING = 2e17  # for each GPU: about ten minutes of an H100
+_RECOMPUTE: dict[bool | str, list[Recompute]] = {
+    "auto": ["nothing", "feed-forward", "blocks"],
+    "selective": ["feed-forward"],
+    True: ["blocks"],
+    False: ["nothing"],
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    steps: int
+    longest_row: int
+    tokens_per_step: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    split: Split
+    recompute: Recompute
+    micro_batch_tokens: int
+    compiles: bool
+    memory: dict[str, int]
+    fits: bool
+    reason: str
+
+    def __str__(self) -> str:
+        split = self.split
+        stage = f" stage {split.stage}" * (split.strategy == "deepspeed")
+        over = f" over {split.shards}" * (split.shards > 1)
+        return (
+            f"{split.strategy}{stage}{over}{self.reason}; micro-batches of {self.micro_batch_tokens:,} tokens; "
+            f"recomputing {self.recompute}{'; compiled' * self.compiles}"
+        )
+
+
+def choose(manifest: Manifest, shape: Shape, hardware: Hardware, itemsize: int, work: Work) -> Choice:
+    """Where nothing fits, the leanest."""
+    runtime, room = manifest.spec.runtime, _USABLE * hardware.memory
+    least = max(work.longest_row, min(runtime.micro_batch_tokens or 0, work.tokens_per_step))
+    options = [
+        Memory(manifest.spec, shape, hardware, itemsize, split, recompute)
+        for split in _splits(manifest, hardware)
+        for recompute in _RECOMPUTE[runtime.gradient_checkpointing]
+    ]
+    needs = {id(option): sum(option.parts(least).values()) for option in options}
+    memory = next((option for option in options if needs[id(option)] <= room), options[-1])
+    spare = int(room - needs[id(memory)]) // memory.per_token
+    tokens = runtime.micro_batch_tokens or min(least + max(0, spare), _MOST_TOKENS[hardware.kind])
+    largest = max(work.longest_row, min(tokens, work.tokens_per_step // hardware.processes + work.longest_row))
+
+    whole = min(needs[id(option)] for option in options if option.split == options[0].split)
+    reason = f", since {gib(needs[id(memory)])} of each device's {gib(hardware.memory)} hold the whole model"
+    if memory.split != options[0].split or spare < 0:
+        reason = f", since the whole model would need {gib(whole)} of each device's {gib(hardware.memory)}"
+    flops = work.steps * work.tokens_per_step * sum(shape.flops) / hardware.processes
+    repays = hardware.kind == "cuda" and flops >= _FLOPS_THAT_REPAY_COMPILING and memory.split.strategy != "deepspeed"
+    return Choice(
+        split=memory.split,
+        recompute=memory.recompute,
+        micro_batch_tokens=tokens,
+        compiles=repays and bool(shutil.which("g++")) if runtime.compile == "auto" else runtime.compile,
+        memory=memory.parts(largest),
+        fits=spare >= 0,
+        reason=reason * (runtime.strategy == "auto" and hardware.processes > 1),
+    )
+
+
+def _splits(manifest: Manifest, hardware: Hardware) -> Iterator[Split]:
+    """From the least talk between processes to the most."""
+    spec, strategy = manifest.spec, manifest.spec.runtime.strategy
+    if strategy == "deepspeed":
+        zero = zero_config(manifest)["zero_optimization"]
+        offloads = zero.get("offload_optimizer", {}).get("device", "none") != "none"
+        yield Split(strategy, hardware.processes, zero["stage"], offloads)
+    if strategy in ("auto", "ddp"):
+        yield Split("ddp")
+    can_split = spec.model.quantization == "none" and spec.training.optimizer != "adamw8bit" and hardware.processes > 1
+    if strategy == "fsdp" or (strategy == "auto" and can_split):
+        if 1 < hardware.per_node < hardware.processes:
+            yield Split("fsdp", hardware.per_node, 3)
+        yield Split("fsdp", hardware.processes, 3)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -1,0 +1,91 @@
+"""The peak memory of one device, part by part."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kubetune_api.spec import Spec
+from kubetune_trainer.model.hardware import Hardware
+from kubetune_trainer.model.head import LOGITS_PER_CHUNK
+from kubetune_trainer.planning.shape import Shape
+
+Recompute = Literal["nothing", "feed-forward", "blocks"]
+
+_RUNTIME_BYTES = {"cpu": 620 * 2**20, "cuda": 2 * 2**30}  # the imports; the CUDA context and NCCL's buffers
+_PACKED_BYTES = {"none": 0, "nf4": 0.516, "int8": 1}
+OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a strategy divides between processes."""
+
+    strategy: str
+    shards: int = 1
+    stage: int = 0
+    """As ZeRO counts: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
+    offloads: bool = False
+
+
+@dataclass(frozen=True)
+class Memory:
+    spec: Spec
+    shape: Shape
+    hardware: Hardware
+    itemsize: int
+    split: Split
+    recompute: Recompute
+
+    def parts(self, tokens: int) -> dict[str, int]:
+        """With micro-batches of this many tokens."""
+        parts = self._state() | {"activations": tokens * self.per_token, "head": self._head()}
+        return {name: int(size) for name, size in (parts | {"runtime": _RUNTIME_BYTES[self.hardware.kind]}).items()}
+
+    @property
+    def per_token(self) -> int:
+        shape, size = self.shape, self.itemsize
+        norm = shape.width * (4 + size + 4 * bool(shape.carried))
+        attention = norm + shape.attention_outputs * (4 if self.hardware.kind == "cpu" else size) + shape.width * size
+        feed_forward = norm + 2 * size * max(0, shape.feed_forward_outputs - shape.width)
+        whole = attention + feed_forward
+        kept = {"nothing": whole, "feed-forward": attention + shape.width * size, "blocks": shape.width * size}
+        return shape.blocks * kept[self.recompute] + 2 * whole  # and the block that is at work, with its gradients
+
+    def _state(self) -> dict[str, float]:
+        shape, split, size = self.shape, self.split, self.itemsize
+        packed = _PACKED_BYTES[self.spec.model.quantization] + bool(self.spec.relora) / 8
+        frozen = (shape.weights - shape.quantized - shape.carried) * size + shape.quantized * packed
+        kept_whole = shape.added if split.strategy == "fsdp" else 0
+
+        def share(count: int, from_stage: int) -> float:
+            return kept_whole + (count - kept_whole) / (split.shards if split.stage >= from_stage else 1)
+
+        weights = frozen / (split.shards if split.stage == 3 else 1) + 4 * share(shape.carried + shape.added, 3)
+        moments = OPTIMIZER_BYTES[self.spec.training.optimizer] * share(shape.trained, 1)
+        master = 4 * share(shape.trained, 1) * (split.strategy == "deepspeed")
+        on_host = self.hardware.kind == "cpu"
+        stays = on_host or not split.offloads
+        return {
+            "weights": weights * (stays or split.stage < 3) + self._working_copies(),
+            "gradients": 4 * share(shape.trained, 2) * (stays or split.stage < 2) + 2 * master * stays,
+            "optimizer": (moments + master) * stays,
+            "checkpoint": (moments + 4 * share(shape.carried + shape.added, 1)) * on_host,
+        }
+
+    def _working_copies(self) -> float:
+        """Gathered blocks, and the 16-bit copies of trained weights that the backward pass needs."""
+        shape, split, size = self.shape, self.split, self.itemsize
+        outside = shape.weights - shape.blocks * shape.block_weights
+        casts = (shape.carried + shape.added) * size * (size < 4 and self.recompute != "blocks")
+        if split.stage < 3:
+            return casts
+        trained = shape.carried / shape.weights
+        if split.strategy == "fsdp":  # A gathered unit is there twice, while it is copied out of a buffer.
+            return (2 * outside + 3 * shape.block_weights) * (size + 4 * trained)
+        held = shape.weights if self.recompute != "blocks" else outside + 3 * shape.block_weights
+        return held * (size + 4 * trained)
+
+    def _head(self) -> int:
+        """One chunk's logits, in several forms, and the head's own gradient."""
+        shape = self.shape
+        logits = LOGITS_PER_CHUNK[self.hardware.kind] * bool(shape.vocabulary)
+        return 14 * logits + 10 * shape.vocabulary * shape.width * shape.head_trains

@@ -1,0 +1,68 @@
+"""The counts of a model and its adapter on which time, memory and disk depend."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from kubetune_trainer.adapters import Adapter
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.model.blocks import blocks_of, feed_forward_of, weight_count
+from kubetune_trainer.model.linear import linear_layers, matrix_of
+
+
+@dataclass(frozen=True)
+class Shape:
+    weights: int
+    """The model's own, which the next two are among."""
+    quantized: int
+    carried: int
+    added: int
+    """The adapter's."""
+    trained: int
+    blocks: int
+    block_weights: int
+    width: int
+    attention_outputs: int
+    """What a block's linear layers give for one token, outside its feed-forward part."""
+    feed_forward_outputs: int
+    vocabulary: int
+    head_trains: bool
+    flops: tuple[int, int]
+    """The matrix products of a forward and backward pass: for every token, and more for a supervised one."""
+
+    @classmethod
+    def of(cls, base: Base, model: Any, adapter: Adapter) -> Self:
+        """Before the adapter is installed."""
+        blocks, config = blocks_of(base.body(model)) or [model], model.config.get_text_config()
+        inner = set(feed_forward_of(blocks[-1]).modules())
+        outputs = {part: len(matrix_of(part)) for part in set(linear_layers(model).values()) & {*blocks[-1].modules()}}
+        experts = sum(max(weight.shape[1:]) for weight in blocks[-1].parameters() if weight.ndim == 3)
+        head = model.get_output_embeddings() or nn.Identity()
+        tables = [head, *(module for module in model.modules() if isinstance(module, nn.Embedding))]
+        multiplied = {*model.parameters(), *adapter.trained().values()} - {w for t in tables for w in t.parameters()}
+        return cls(
+            weights=weight_count(model),
+            quantized=_count(model.get_submodule(name).weight for name in adapter.quantized),
+            carried=_count(adapter.carried.values()),
+            added=_count(adapter.tensors().values()) - _count(adapter.carried.values()),
+            trained=_count(adapter.trained().values()),
+            blocks=len(blocks),
+            block_weights=weight_count(blocks[-1]),
+            width=config.hidden_size,
+            attention_outputs=sum(count for part, count in outputs.items() if part not in inner),
+            feed_forward_outputs=sum(count for part, count in outputs.items() if part in inner)
+            + experts * getattr(config, "num_experts_per_tok", 0),
+            vocabulary=getattr(head, "out_features", 0),
+            head_trains=any(weight.requires_grad for weight in head.parameters()),
+            flops=(_flops(multiplied), _flops(head.parameters())),
+        )
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _flops(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)

@@ -1,0 +1,20 @@
+"""How much there is to train on."""
+
+from kubetune_trainer.data.rows import Rows
+from kubetune_trainer.data.steps import StepPlan
+from kubetune_trainer.data.stream import Stream
+from kubetune_trainer.model.base import Base
+from kubetune_trainer.planning.choice import Work
+
+
+def work_of(base: Base, train: Rows | Stream) -> Work:
+    """Rows that have not been read are taken to be as long as they may be."""
+    spec = base.manifest.spec
+    if isinstance(train, Rows):
+        steps, rows = (
+            StepPlan(len(train), spec.training, shuffle=False).total,
+            min(spec.training.batch_size, len(train)),
+        )
+        return Work(steps, int(train.lengths.max()), int(train.lengths.mean() * rows))
+    longest = base.max_length * (2 if spec.task == "dpo" else 1)
+    return Work(spec.training.max_steps or 0, longest, longest * spec.training.batch_size)
