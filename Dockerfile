@@ -13,7 +13,8 @@ FROM base AS builder
 RUN pip install hatchling
 WORKDIR /src
 COPY pyproject.toml hack/requirements.py ./
-RUN python requirements.py operator > operator.txt && python requirements.py trainer quantization > trainer.txt
+ARG TRACKERS="tensorboard wandb mlflow"
+RUN python requirements.py operator > operator.txt && python requirements.py trainer quantization $TRACKERS > trainer.txt
 COPY README.md LICENSE ./
 COPY api api
 COPY cli cli

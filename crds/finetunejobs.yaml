@@ -1321,6 +1321,18 @@ spec:
                     - bfloat16
                     - float16
                     default: auto
+                  uri:
+                    description: Also copy model/ and adapter/ to this s3://BUCKET/FOLDER. The AWS_ variables give the address
+                      and the keys.
+                    type: string
+                    maxLength: 900
+                    pattern: ^s3://[a-z0-9][-a-z0-9.]+(/[^?#]*)?$
+                  hubRepo:
+                    description: Also push the export to this OWNER/NAME on the Hub, with HF_TOKEN. A new repository is made
+                      private.
+                    type: string
+                    maxLength: 200
+                    pattern: ^[A-Za-z0-9_]([-A-Za-z0-9_.]*[A-Za-z0-9_])?/[A-Za-z0-9_]([-A-Za-z0-9_.]*[A-Za-z0-9_])?$
               runtime:
                 description: How the hardware is used.
                 type: object
@@ -1413,6 +1425,37 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     default: 600
+              tracking:
+                description: Experiment trackers.
+                type: object
+                x-kubernetes-validations:
+                - rule: self.project == 'kubetune' || self.wandb || self.mlflow
+                  message: project applies only to wandb and mlflow
+                  fieldPath: .project
+                default:
+                  tensorboard: false
+                  wandb: false
+                  mlflow: false
+                  project: kubetune
+                properties:
+                  tensorboard:
+                    description: Write event files to tracking/tensorboard in the run directory.
+                    type: boolean
+                    default: false
+                  wandb:
+                    description: Log to Weights & Biases. WANDB_API_KEY, WANDB_ENTITY and WANDB_MODE apply as usual.
+                    type: boolean
+                    default: false
+                  mlflow:
+                    description: Log to the MLflow server in MLFLOW_TRACKING_URI.
+                    type: boolean
+                    default: false
+                  project:
+                    description: The project in Weights & Biases, and the experiment in MLflow.
+                    type: string
+                    maxLength: 128
+                    pattern: ^[^\\#?%:]+$
+                    default: kubetune
               cluster:
                 description: The pods and their volume.
                 type: object
@@ -1888,6 +1931,9 @@ spec:
                 - type
               runId:
                 description: The run, whose folder is /workspace/JOB/RUN_ID.
+                type: string
+              image:
+                description: The image that the next attempt would run. kubetune submit and fetch move files with it.
                 type: string
               attempt:
                 description: The number of the latest attempt, from 1. Each start of the pods is one.

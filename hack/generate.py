@@ -1,4 +1,4 @@
-"""Writes the files that follow from the models: the CRD, the chart's copy of it, and the reference page."""
+"""Writes the files that follow from the models: the CRD, the chart's copy of it, the reference and the schema."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from kubetune_api import crd
+from kubetune_api.schema import editor_schema
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Generated from api/kubetune_api by `make generate`. Do not edit."
@@ -34,6 +35,7 @@ def files() -> dict[Path, str]:
         ROOT / "crds/finetunejobs.yaml": _yaml(crd.definition()),
         ROOT / "charts/kubetune/files/finetunejobs.yaml": _yaml(kept),
         ROOT / "docs/spec.md": _reference(crd.job_schema()),
+        ROOT / "docs/finetunejob.schema.json": editor_schema(),
     }
 
 

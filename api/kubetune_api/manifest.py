@@ -40,9 +40,21 @@ class Manifest:
 
 def load_manifest(path: Path, overrides: Iterable[str] = ()) -> Manifest:
     """Read the one FineTuneJob in a file. An override is `field=value`, such as `training.maxSteps=5`."""
-    document = _read(path)
+    return manifest_of(path, read_documents(path, overrides)[0])
+
+
+def read_documents(path: Path, overrides: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """The objects in a file as they are written: first the job, with the overrides, then any others."""
+    documents = _read(path)
+    jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
+    if len(jobs) != 1:
+        raise InputError(f"{path}: expected one {KIND}, found {len(jobs)}")
     for override in overrides:
-        _override(document, override)
+        _override(jobs[0], override)
+    return [jobs[0], *(document for document in documents if document is not jobs[0])]
+
+
+def manifest_of(path: Path, document: dict[str, Any]) -> Manifest:
     try:
         job = parse_job(document)
     except InputError as error:
@@ -65,13 +77,13 @@ def _describe(problem: Any) -> str:
     return f"{field}: {'Input should be a mapping' if problem['type'] == 'model_type' else problem['msg']}"
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> list[dict[str, Any]]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{path}: a manifest may have at most {MAX_BYTES:,} bytes")
-        documents = [document for document in yaml.load_all(content, _Loader) if isinstance(document, dict)]
+        return [document for document in yaml.load_all(content, _Loader) if isinstance(document, dict)]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -79,10 +91,6 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}, line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not YAML: {error}") from None
-    jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
-    if len(jobs) != 1:
-        raise InputError(f"{path}: expected one {KIND}, found {len(jobs)}")
-    return jobs[0]
 
 
 def _override(document: dict[str, Any], override: str) -> None:

@@ -1,8 +1,9 @@
 """What a trainer writes down and reports. The operator reads `Report` and `Result`."""
 
+import json
 from typing import Final, Literal
 
-from pydantic import FiniteFloat
+from pydantic import AwareDatetime, FiniteFloat
 from pydantic.alias_generators import to_camel
 
 from kubetune_api.base import Record
@@ -161,6 +162,23 @@ class EvaluationRecord(Measurement):
     samples: list[Sample] | None = None
     best: bool | None = None
     """Under early stopping, whether no evaluation before it had so low a loss."""
+
+
+class Start(Record):
+    """A line of starts.jsonl: an attempt that had steps to take."""
+
+    time: AwareDatetime
+    step: int
+    """The step after which it went on."""
+    reached: int
+    """The last step that the attempt before it had taken. Those since `step` were taken again."""
+    processes: int
+
+
+def parse_metrics(text: str) -> list[StepRecord | EvaluationRecord]:
+    """The lines of metrics.jsonl, but for a last one that is still being written."""
+    lines = map(json.loads, text.split("\n")[:-1])
+    return [(EvaluationRecord if "split" in values else StepRecord).model_validate(values) for values in lines]
 
 
 class AdapterRecord(Record):

@@ -109,6 +109,8 @@ class Status(Record):
     """The phase, in the form that tools wait for."""
     run_id: str | None = None
     """The run, whose folder is /workspace/JOB/RUN_ID."""
+    image: str | None = None
+    """The image that the next attempt would run. kubetune submit and fetch move files with it."""
     attempt: int = 0
     """The number of the latest attempt, from 1. Each start of the pods is one."""
     restarts: int = 0

@@ -4,16 +4,12 @@ import json
 import re
 import signal
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
 import click
 
-_JOB = click.argument("job", type=click.Path(path_type=Path))
-_SET = click.option(
-    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Change a field, such as training.maxSteps=5."
-)
+from kubetune.common import JOB, SET, load_trainer
 
 
 def _parse_attempt(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, int]:
@@ -23,10 +19,10 @@ def _parse_attempt(_context: click.Context, _option: click.Parameter, value: str
 
 
 @click.command()
-@_JOB
+@JOB
 @click.option("--output", type=click.Path(path_type=Path), help="The run directory.  [default: runs/NAME/RUN_ID]")
 @click.option("--processes", type=click.IntRange(min=1), default=1, show_default=True, help="On GPUs, one for each.")
-@_SET
+@SET
 @click.option("--overwrite", is_flag=True, help="Delete the run in the run directory, and start again.")
 @click.option("--metrics-host", default="127.0.0.1", show_default=True, help="Where metrics are served.")
 @click.option(
@@ -57,7 +53,7 @@ def run(
 ) -> None:
     """Train on this machine. Run again, it resumes."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Held until the launcher can answer it.
-    _load_trainer()
+    load_trainer()
     from kubetune_api.errors import KubetuneError
     from kubetune_api.manifest import load_manifest
     from kubetune_api.records import Report
@@ -87,8 +83,8 @@ def run(
 
 
 @click.command()
-@_JOB
-@_SET
+@JOB
+@SET
 def validate(job: Path, overrides: tuple[str, ...]) -> None:
     """Check a manifest, with no torch and no network."""
     from kubetune_api.manifest import load_manifest
@@ -99,16 +95,16 @@ def validate(job: Path, overrides: tuple[str, ...]) -> None:
 
 
 @click.command()
-@_JOB
+@JOB
 @click.option("--rows", type=click.IntRange(min=0), help="How many rows to show.  [default: 3; all with --json]")
 @click.option("--json", "as_json", is_flag=True, help="A line for each row, with input_ids and labels.")
-@_SET
+@SET
 def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ...]) -> None:
     """Show training rows as the model sees them, in file order."""
     from kubetune_api.manifest import load_manifest
 
     manifest = load_manifest(job, overrides)
-    _load_trainer()
+    load_trainer()
     from kubetune_trainer.preview import Preview
 
     if as_json:
@@ -119,7 +115,7 @@ def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ..
 
 
 @click.command()
-@_JOB
+@JOB
 @click.option("--processes", type=click.IntRange(min=1), help="On each machine.  [default: 1, or as in cluster]")
 @click.option(
     "--gpu-memory",
@@ -128,13 +124,13 @@ def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ..
     help="Plan for the manifest's cluster section, with GPUs of this size, and not for this machine.",
 )
 @click.option("--json", "as_json", is_flag=True, help="One object, with sizes in bytes.")
-@_SET
+@SET
 def plan(job: Path, processes: int | None, gpu_memory: float | None, as_json: bool, overrides: tuple[str, ...]) -> None:
     """Show steps, trainable parameters, memory and disk, before any weight is loaded."""
     from kubetune_api.manifest import load_manifest
 
     manifest = load_manifest(job, overrides)
-    _load_trainer()
+    load_trainer()
     from kubetune_trainer.planning.plan import Plan, Target
 
     made = Plan(manifest, Target(processes, int((gpu_memory or 0) * 2**30)))
@@ -147,17 +143,9 @@ def plan(job: Path, processes: int | None, gpu_memory: float | None, as_json: bo
 @click.option("--output", type=click.Path(path_type=Path), required=True, help="A new or empty folder.")
 def export(run_directory: Path, step: int | None, output: Path) -> None:
     """Write a merged model from a kept checkpoint."""
-    _load_trainer()
+    load_trainer()
     from kubetune_trainer.export import export_checkpoint
     from kubetune_trainer.storage.rundir import RunDirectory
 
     step = export_checkpoint(RunDirectory(run_directory.absolute()), step, output.resolve())
     click.echo(f"The model of step {step} is in {output}")
-
-
-def _load_trainer() -> None:
-    if not all(find_spec(name) for name in ("torch", "transformers", "datasets")):
-        raise click.ClickException("this command needs the trainer. In the checkout, run: pip install '.[trainer]'")
-    from kubetune_trainer.telemetry.logs import configure_logging
-
-    configure_logging()

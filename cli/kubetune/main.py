@@ -5,11 +5,19 @@ from typing import Any
 
 import click
 
+from kubetune.cluster import fetch, submit, watch
+from kubetune.editors import completion, schema
 from kubetune.local import export, plan, preview, run, validate
 from kubetune.operator import operator
+from kubetune.results import generate, report
+
+_IN_ORDER_OF_USE = [validate, preview, plan, run, generate, report, export, submit, watch, fetch, schema, completion]
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         from kubetune_api.errors import KubetuneError
 
@@ -20,7 +28,9 @@ class _Commands(click.Group):
             sys.exit(error.exit_code)
 
 
-@click.group(cls=_Commands, commands=[run, validate, preview, plan, export, operator])
+@click.group(
+    cls=_Commands, commands=[*_IN_ORDER_OF_USE, operator], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="kubetune", prog_name="kubetune")
 def main() -> None:
     """Fine-tune a language model, here or on Kubernetes, with the same result whatever interrupts the job.
@@ -28,3 +38,8 @@ def main() -> None:
     Exit status: 0 done; 2 the manifest, model or data is wrong; 3 training diverged; 75 interrupted and resumable;
     1 anything else.
     """
+
+
+def kubectl_plugin() -> None:
+    """kubectl runs any program named kubectl-tune as `kubectl tune`."""
+    main(prog_name="kubectl tune")

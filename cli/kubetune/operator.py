@@ -58,13 +58,12 @@ def operator(
     health_port: int,
 ) -> None:
     """Run the FineTuneJobs of a cluster. The Helm chart starts this."""
-    try:
-        from kubetune_operator.main import run
-        from kubetune_operator.settings import Settings
-    except ModuleNotFoundError as error:
-        raise click.ClickException(
-            f"{error.name} is missing. In the checkout, run: pip install '.[operator]'"
-        ) from None
+    from kubetune_api.errors import KubetuneError
+    from kubetune_api.extras import require_extra
+
+    require_extra("operator", "this command", KubetuneError)
+    from kubetune_operator.main import run
+    from kubetune_operator.settings import Settings
 
     settings = Settings(
         trainer_image=trainer_image,

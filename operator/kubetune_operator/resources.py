@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Final
 
-from kubernetes.utils.quantity import parse_quantity
-
 from kubetune_api.job import API_VERSION, KIND, PLURAL
 
 Object = dict[str, Any]
@@ -65,4 +63,6 @@ Action = Create | Patch | Delete
 
 def quantity(value: int | str) -> Decimal:
     """The number that 500m or 16Gi stands for."""
+    from kubernetes.utils.quantity import parse_quantity  # `kubetune submit` uses this module, and lacks that client
+
     return Decimal(parse_quantity(value))

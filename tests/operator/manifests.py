@@ -85,6 +85,7 @@ ACCEPTED = [
     {"task": "npo", "training": {"beta": 1, "retainWeight": 2}, "model": {"visionEncoder": "eyes"}},
     {"data": {"validationFraction": 0.1, "testFraction": 0.5}, "evaluation": {"earlyStopping": {}, "samples": 1}},
     {"data": {"streaming": True, "shuffleBuffer": 10, "instructionFile": "pool.txt"}, "training": {"maxSteps": 5}},
+    {"tracking": {"wandb": True, "project": "my runs"}, "export": {"uri": "s3://models/a b", "hubRepo": "me/a.1"}},
     _train(source="s3://corpus/a.en", target="s3://corpus/a.de", ratio=2.5),
 ]
 
@@ -128,6 +129,9 @@ REFUSED = [
     ({"adapter": {"type": "none", "rank": 8}}, "spec.adapter.type"),
     ({"adapter": {"type": "none"}, "export": {"merged": False}}, "spec.export.merged"),
     ({"export": {"merged": False, "adapter": False}}, "spec.export.merged"),
+    ({"export": {"uri": "s3://key:secret@models/a"}}, "spec.export.uri"),
+    ({"export": {"hubRepo": "no-owner"}}, "spec.export.hubRepo"),
+    ({"tracking": {"tensorboard": True, "project": "mine"}}, "spec.tracking.project"),
     ({"evaluation": {"every": 10}}, "spec.evaluation"),
     ({"data": {"train": []}}, "spec.data.train"),
     ({"data": {"validation": [{"path": "v.jsonl"}], "validationFraction": 0.1}}, "spec.data.validationFraction"),

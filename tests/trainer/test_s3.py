@@ -1,4 +1,4 @@
-"""Data in object storage, against a real server."""
+"""Data and exports in object storage, against a real server."""
 
 import gzip
 import signal
@@ -6,6 +6,7 @@ import socket
 
 import datasets
 import pytest
+from pyarrow import fs
 
 from tests.support.commands import Command
 from tests.support.encoders import picture, png
@@ -62,3 +63,25 @@ def test_a_wrong_name_or_key_is_the_users_mistake_and_a_store_that_is_down_is_no
         closed.bind(("127.0.0.1", 0))
         env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         assert "the object store cannot be reached" in this.start(env=env).expect(1).err
+
+
+def test_the_export_is_copied_once_the_store_is_back_and_nothing_is_trained_again(job, store):
+    this = job(export={"uri": "s3://corpus/my models/"})
+    refused = this.start(env=store.env | {"AWS_SECRET_ACCESS_KEY": "wrong-key"}).expect(2).err
+    assert "export.uri: s3://corpus/my models cannot be written" in refused
+    assert not (this.run_at() / "metrics.jsonl").exists()
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        env |= {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "1"}
+        assert "the next attempt uploads it without training" in this.start(env=env).expect(1).err
+    before = this.run_at().metrics
+    store.put("corpus/my models/model/model.safetensors.index.json", b"of an earlier export")
+
+    run = this.run(env=store.env)
+    assert run.metrics == before  # Steps taken again would have other times.
+    objects = store.client.get_file_info(fs.FileSelector("corpus/my models", recursive=True))
+    stored = {o.path: store.client.open_input_file(o.path).read() for o in objects if o.is_file}
+    files = [path for name in ("model", "adapter") for path in (run / name).iterdir()]
+    assert stored == {f"corpus/my models/{path.relative_to(run.path)}": path.read_bytes() for path in files}

@@ -3,16 +3,14 @@
 import logging
 import sys
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
-from kubetune_api.errors import InputError
+from kubetune_api.extras import require_extra
 
 
 @cache
 def bitsandbytes() -> Any:
-    if not find_spec("bitsandbytes"):
-        raise InputError("quantisation and adamw8bit need bitsandbytes. In the checkout: pip install '.[quantization]'")
+    require_extra("quantization", "a quantised base or adamw8bit")
     # On some CPUs its import asks the Hub for an inference kernel, unless it finds no `kernels` package.
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     modules: dict[str, Any] = sys.modules

@@ -27,7 +27,7 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
     require_local(manifest)
     earlier = earlier or Inputs()
     model, adapter = manifest.spec.model, manifest.spec.adapter.from_
-    for field, path in _data_paths(manifest).items():
+    for field, path in data_paths(manifest).items():
         if path.startswith(S3) and not matches(manifest, path):
             raise InputError(f"{field}: there is no object {path}")
 
@@ -55,21 +55,25 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
 
 def require_local(manifest: Manifest) -> None:
     """Whatever can only be a path must be there."""
-    for field, name in _model_names(manifest).items():
-        is_path = field == "model.weights" or name.startswith((".", "/", "~")) or name.count("/") > 1
-        if is_path and not on_disk(manifest, name):
+    for field, name in model_names(manifest).items():
+        if is_a_path(field, name) and not on_disk(manifest, name):
             raise InputError(f"{field}: there is no folder or file {manifest.locate(name)}")
     model = manifest.spec.model
     if model.revision != "main" and (on_disk(manifest, model.name) or model.name in PRESETS):
         raise InputError(f"model.revision applies only to a Hub id, which {model.name} is not")
-    for field, path in _data_paths(manifest).items():
+    for field, path in data_paths(manifest).items():
         if not path.startswith(S3) and not matches(manifest, path):
             raise InputError(f"{field}: there is no file {manifest.locate(path)}")
 
 
+def is_a_path(field: str, name: str) -> bool:
+    """Whether the name of a model cannot be a Hub id."""
+    return field == "model.weights" or name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 def require_same_model(manifest: Manifest, earlier: Inputs) -> None:
     """A folder that is gone must not be taken for the Hub model of the same name."""
-    names = _model_names(manifest).values()
+    names = model_names(manifest).values()
     refuse_changes({n: old for n, old in earlier.fingerprints.items() if n in names}, _model_fingerprints(manifest))
 
 
@@ -79,7 +83,7 @@ def dataset_key(source: Source) -> str:
 
 def local_paths(manifest: Manifest) -> list[Path]:
     files = [
-        file for path in _data_paths(manifest).values() if not path.startswith(S3) for file in matches(manifest, path)
+        file for path in data_paths(manifest).values() if not path.startswith(S3) for file in matches(manifest, path)
     ]
     return [*_model_paths(manifest).values(), *(file.path for file in files if isinstance(file, Local))]
 
@@ -87,7 +91,7 @@ def local_paths(manifest: Manifest) -> list[Path]:
 def fingerprints(manifest: Manifest) -> dict[str, str]:
     """A hash of each input that exists and is not on the Hub. A file that is only streamed is not read through."""
     streamed = ("data.train[",) if manifest.spec.data.streaming else ()
-    files = [(file, field) for field, path in _data_paths(manifest).items() for file in matches(manifest, path)]
+    files = [(file, field) for field, path in data_paths(manifest).items() for file in matches(manifest, path)]
     sampled = {file: field.startswith(streamed) for file, field in files}  # The training sources come first.
     return _model_fingerprints(manifest) | {file.name: file.fingerprint(sampled[file]) for file in sampled}
 
@@ -111,7 +115,7 @@ def _all_sources(manifest: Manifest) -> Iterator[tuple[str, Source]]:
             yield f"data.{split}[{index}]", source
 
 
-def _data_paths(manifest: Manifest) -> dict[str, str]:
+def data_paths(manifest: Manifest) -> dict[str, str]:
     """By the name of the field."""
     keys = ("path", "source", "target")
     paths = {f"{field}.{key}": getattr(source, key) for field, source in _all_sources(manifest) for key in keys}
@@ -119,7 +123,7 @@ def _data_paths(manifest: Manifest) -> dict[str, str]:
     return {field: path for field, path in paths.items() if path}
 
 
-def _model_names(manifest: Manifest) -> dict[str, str]:
+def model_names(manifest: Manifest) -> dict[str, str]:
     model = manifest.spec.model
     names = {
         "model.name": model.name,
@@ -132,7 +136,7 @@ def _model_names(manifest: Manifest) -> dict[str, str]:
 
 
 def _model_paths(manifest: Manifest) -> dict[str, Path]:
-    return {name: path for name in _model_names(manifest).values() if (path := on_disk(manifest, name))}
+    return {name: path for name in model_names(manifest).values() if (path := on_disk(manifest, name))}
 
 
 def _hash_model(path: Path) -> str:

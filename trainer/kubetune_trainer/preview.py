@@ -12,6 +12,7 @@ from rich.text import Text
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec.data import SPLITS
 from kubetune_api.spec.tasks import UNLEARNING
+from kubetune_api.text import printable
 from kubetune_trainer import inputs
 from kubetune_trainer.data.feed import instructed
 from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED, Row, Rows
@@ -20,9 +21,6 @@ from kubetune_trainer.data.steps import StepPlan
 from kubetune_trainer.data.stream import Stream
 from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.tasks import TASKS
-
-# A row must not be able to steer the terminal.
-_VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 class Preview:
@@ -85,7 +83,7 @@ def _tokens(row: Row) -> dict[str, Any]:
 def _marked(row: Row, tokenizer: Any) -> Text:
     text = Text()
     for trained, tokens in groupby(zip(row.input_ids, row.labels, strict=True), lambda pair: pair[1] != UNTRAINED):
-        words = tokenizer.decode([token for token, _ in tokens]).translate(_VISIBLE_CONTROLS)
+        words = printable(tokenizer.decode([token for token, _ in tokens]))
         text.append(f"⟦{words}⟧" if trained else words, style="green" if trained else "dim")
     return text
 

@@ -21,6 +21,7 @@ from kubetune_trainer.data.feed import feed_of
 from kubetune_trainer.data.splits import Splits, load_splits
 from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.export import export_run
+from kubetune_trainer.export.upload import check_destinations
 from kubetune_trainer.loop import Loop
 from kubetune_trainer.model import hardware
 from kubetune_trainer.model.variants import open_base
@@ -38,6 +39,8 @@ from kubetune_trainer.telemetry.metrics_file import MetricsFile
 from kubetune_trainer.telemetry.monitor import Monitor
 from kubetune_trainer.telemetry.prometheus import PrometheusMetrics
 from kubetune_trainer.telemetry.server import serve
+from kubetune_trainer.telemetry.starts import StartsFile
+from kubetune_trainer.telemetry.trackers import check_trackers, trackers_of
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +55,14 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
     if world.is_leader and assignment.metrics_address:
         serve(*assignment.metrics_address, registry, lambda: monitor.report)
 
+    world.from_leader(lambda: check_trackers(spec.tracking))
     record = world.from_leader(lambda: _describe_run(assignment, world.device))
     encoder, splits = world.leader_first(lambda: _read_data(assignment, record))
     if labels := world.from_leader(lambda: TASKS[spec.task].labels(encoder, splits)):
         record = record.model_copy(update={"labels": labels})
     base = open_base(assignment.manifest, record) if labels else encoder.base
     world.from_leader(lambda: _pin_images(assignment, splits.image_files))
+    world.from_leader(lambda: check_destinations(spec.export))
 
     store = Store(directory, assignment.staging, record.run_id, spec.checkpoint.keep)
     checkpoint, snapshot = world.from_leader(store.choose)
@@ -75,6 +80,7 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
     if world.is_leader:
         assignment.staging.write_text(directory / RECORD, record.to_json(indent=2) + "\n")
         monitor.listeners += [MetricsFile(directory / METRICS, assignment.staging), ConsoleLog()]
+        monitor.listeners += [StartsFile(directory, assignment.staging, world.size), *trackers_of(assignment)]
         if assignment.metrics_address:
             monitor.listeners.append(PrometheusMetrics(registry, learner.network, shape.flops, world.size))
 

@@ -14,6 +14,7 @@ from kubetune_api.spec.model import ModelSpec
 from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec
 from kubetune_api.spec.runtime import ENGINE_RULES, RuntimeSpec
 from kubetune_api.spec.tasks import TASK_RULES, TaskName
+from kubetune_api.spec.tracking import TrackingSpec
 from kubetune_api.spec.training import TrainingSpec
 
 DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training")
@@ -41,6 +42,8 @@ class Spec(Section):
     """What a finished run leaves."""
     runtime: RuntimeSpec = RuntimeSpec()
     """How the hardware is used."""
+    tracking: TrackingSpec = TrackingSpec()
+    """Experiment trackers."""
     cluster: ClusterSpec = ClusterSpec()
     """The pods and their volume."""
     suspend: bool = False

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from kubetune_api.base import Count, Rule, Section
 
+_REPO_PART = "[A-Za-z0-9_]([-A-Za-z0-9_.]*[A-Za-z0-9_])?"
+
 
 class EarlyStopping(Section):
     patience: Count = 3
@@ -54,6 +56,10 @@ class ExportSpec(Section):
     """Write adapter/, which peft loads, where the job trains an adapter."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type of model/. auto is model.dtype where that is set, else the base model's stored type."""
+    uri: Annotated[str, Field(max_length=900, pattern=r"^s3://[a-z0-9][-a-z0-9.]+(/[^?#]*)?$")] | None = None
+    """Also copy model/ and adapter/ to this s3://BUCKET/FOLDER. The AWS_ variables give the address and the keys."""
+    hub_repo: Annotated[str, Field(max_length=200, pattern=rf"^{_REPO_PART}/{_REPO_PART}$")] | None = None
+    """Also push the export to this OWNER/NAME on the Hub, with HF_TOKEN. A new repository is made private."""
 
     rules = (
         Rule(

@@ -75,6 +75,7 @@ def _present(draft: Draft, phase: Phase, why: Why) -> None:
     draft.set(
         phase=phase,
         observed_generation=generation,
+        image=draft.image,
         conditions=presentation.conditions(draft.status.conditions, phase, why, generation, draft.now),
         display=presentation.display(draft.status.progress, phase),
     )

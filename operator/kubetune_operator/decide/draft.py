@@ -32,7 +32,7 @@ class Draft:
     def __init__(self, seen: Observation, settings: Settings, now: datetime) -> None:
         self.seen, self.settings, self.now = seen, settings, now
         self.job, self.spec, self.cluster = seen.job.identity, seen.job.spec, seen.job.cluster
-        self.status = seen.job.status
+        self.status, self.image = seen.job.status, self.cluster.image or settings.trainer_image
         self.events: list[Event] = []
         self.actions: list[Action] = []
         self.recheck_seconds: float = RESYNC_SECONDS
@@ -69,9 +69,8 @@ class Draft:
 
     def create(self, record: Child) -> None:
         assert isinstance(self.spec, Spec), "an attempt whose spec cannot be read is called off"
-        image = self.cluster.image or self.settings.trainer_image
         attempt = Attempt(
-            job=self.job, number=self.status.attempt, spec=self.spec, image=image, claim_name=record.claim_name
+            job=self.job, number=self.status.attempt, spec=self.spec, image=self.image, claim_name=record.claim_name
         )
         self.actions += storage.provide(self.job, self.cluster, self.seen.claim)
         self.actions += isolation.provide(self.job, self.settings)

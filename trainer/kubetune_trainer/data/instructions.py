@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, replace
 
 from kubetune_api.errors import InputError
+from kubetune_api.manifest import Manifest
 from kubetune_trainer.data.conversation import IMAGE, Conversation
 from kubetune_trainer.data.examples import Content, Example, blaming
 from kubetune_trainer.data.files import Place, read_lines
@@ -15,14 +16,8 @@ from kubetune_trainer.seeding import derive_seed
 
 class Instructions:
     def __init__(self, base: Base, details_heading: str) -> None:
-        data, self._heading = base.manifest.spec.data, details_heading
-        self._seed = base.manifest.spec.training.seed
-        self.pool = [data.instruction] if data.instruction else []
-        if data.instruction_file:
-            lines = read_lines(locate(base.manifest, data.instruction_file), Place())
-            self.pool = [line.strip() for _, line in lines if line.strip()]
-            if not self.pool:
-                raise InputError(f"data.instructionFile: {data.instruction_file} is empty")
+        self._heading, self._seed = details_heading, base.manifest.spec.training.seed
+        self.pool = read_pool(base.manifest)
         if base.vision and any(IMAGE in instruction for instruction in self.pool):
             raise InputError(f"data.instruction: an instruction cannot hold {IMAGE}")
         self.first = self.pool[0] if self.pool else ""
@@ -44,8 +39,22 @@ class Instructions:
     def _before(self, instruction: str, content: Content) -> Conversation:
         if not isinstance(content, Conversation):
             raise InputError("the row has no prompt to put an instruction before")
-        joint = "\n\n" if self._heading in content.prompt else self._heading
-        return content.with_prompt(instruction + ("" if instruction[-1].isspace() else joint) + content.prompt)
+        return content.with_prompt(instruct(content.prompt, instruction, self._heading))
+
+
+def read_pool(manifest: Manifest) -> list[str]:
+    data = manifest.spec.data
+    if not data.instruction_file:
+        return [data.instruction] if data.instruction else []
+    lines = read_lines(locate(manifest, data.instruction_file), Place())
+    if not (pool := [line.strip() for _, line in lines if line.strip()]):
+        raise InputError(f"data.instructionFile: {data.instruction_file} is empty")
+    return pool
+
+
+def instruct(prompt: str, instruction: str, details_heading: str) -> str:
+    joint = "\n\n" if details_heading in prompt else details_heading
+    return instruction + ("" if instruction[-1].isspace() else joint) + prompt
 
 
 def put_aside(example: Example) -> str:

@@ -27,7 +27,7 @@ class Stored:
 
     @cached_property
     def info(self) -> Any:
-        with _asking(self.name) as (store, path):
+        with asking(self.name) as (store, path):
             return store.get_file_info(path)
 
     @property
@@ -48,7 +48,7 @@ class Stored:
         """The store keeps a hash of each object, so nothing is downloaded."""
         digest = hashlib.sha256()
         for file in self.inside(SHARDS) if self.is_folder else [self]:
-            with _asking(file.name) as (store, path), store.open_input_file(path) as content:
+            with asking(file.name) as (store, path), store.open_input_file(path) as content:
                 digest.update(b"%d %s" % (content.size(), content.metadata()["ETag"]))
         return digest.hexdigest()
 
@@ -64,7 +64,7 @@ def search(url: str) -> Iterator[Stored]:
 
 def _listed(folder: str, pattern: str) -> Iterator[Stored]:
     wanted, deep = re.compile(glob_translate(pattern)), "/" in pattern or "**" in pattern
-    with _asking(folder) as (store, path):
+    with asking(folder) as (store, path):
         entries = store.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=deep))
     names = sorted(entry.path.removeprefix(f"{path}/") for entry in entries if entry.is_file)
     return (Stored(f"{folder}/{name}") for name in names if wanted.match(name))
@@ -75,7 +75,7 @@ class _Download(io.RawIOBase):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        with _asking(url) as (store, path):
+        with asking(url) as (store, path):
             self._file = store.open_input_file(path)
 
     def readable(self) -> bool:
@@ -88,22 +88,24 @@ class _Download(io.RawIOBase):
         return int(self._file.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        with _asking(self._url):
+        with asking(self._url):
             return int(self._file.readinto(buffer))
 
     def readall(self) -> bytes:
-        with _asking(self._url):
+        with asking(self._url):
             return bytes(self._file.read())
 
 
 @contextmanager
-def _asking(url: str) -> Iterator[tuple[Any, str]]:
+def asking(url: str, refusal: str = "") -> Iterator[tuple[Any, str]]:
+    """The store and the path in it. A failure says whether another try could succeed."""
     path = url.removeprefix(S3).rstrip("/")
     try:
         yield _store(path.partition("/")[0]), path
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError | ValueError) or _REFUSALS.search(str(error)):
-            raise InputError(f"{url} cannot be read. Check the URL and the AWS_ variables: {error}") from None
+            refusal = refusal or f"{url} cannot be read"
+            raise InputError(f"{refusal}. Check the URL and the AWS_ variables: {error}") from None
         raise UnreachableError(f"{url}: the object store cannot be reached: {error}") from None
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import load_manifest
+from kubetune_trainer.export.upload import upload
 from kubetune_trainer.export.writer import Export
 from kubetune_trainer.inputs import require_same_model
 from kubetune_trainer.model.base import Base
@@ -20,21 +21,21 @@ from kubetune_trainer.storage.staging import Staging, sync_tree
 
 
 def export_run(base: Base, directory: RunDirectory, staging: Staging, step: int) -> dict[str, str]:
-    """Write adapter/ and model/ as the job asks. Returns the folders by name."""
+    """Write adapter/ and model/ as the job asks, and upload them. Returns the folders by name."""
     spec, export = base.manifest.spec, Export(base, directory, step)
     wanted = {ADAPTER: spec.export.adapter and spec.adapter_type != "none", MODEL: spec.export.merged}
     for name, write in ((ADAPTER, export.write_adapter), (MODEL, export.write_merged)):
         if wanted[name]:
             with staging.publish(directory / name) as draft:
                 write(draft)
-    return {name: str(directory / name) for name in wanted if wanted[name]}
+    folders = {name: str(directory / name) for name in wanted if wanted[name]}
+    upload(spec.export, folders)
+    return folders
 
 
 def export_checkpoint(directory: RunDirectory, step: int | None, output: Path) -> int:
     """Write the merged model of a kept checkpoint, by default the newest, to a new folder. Returns the step."""
-    if (record := directory.record()) is None:
-        raise InputError(f"{directory.root} is not a run directory: it has no run.json")
-    steps = directory.checkpoint_steps()
+    record, steps = directory.begun(), directory.checkpoint_steps()
     if step is None:
         step = max(steps, default=0)
     if step not in steps:

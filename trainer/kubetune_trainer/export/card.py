@@ -1,29 +1,90 @@
 """The model card. It holds no time and no path of the run: model/ is the same whenever and wherever it is made."""
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_api.runid import definition, run_id
-from kubetune_api.spec import Spec
+from kubetune_trainer.inputs import model_names
 from kubetune_trainer.model.base import Base
 
+_MOST_FILES = 20
 
-def write_card(folder: Path, spec: Spec, base: Base, step: int) -> None:
-    header = {"library_name": "transformers", "pipeline_tag": base.pipeline, "tags": ["kubetune", spec.task]}
-    facts = {"runId": run_id(spec), "steps": step, "adapter": spec.adapter_type, "template": base.template.name}
-    if base.inputs.model_commit and not spec.model.from_scratch:
-        header["base_model"] = spec.model.name
-        facts["baseCommit"] = base.inputs.model_commit
-    settings = yaml.safe_dump(facts | definition(spec), sort_keys=False, allow_unicode=True)
+
+def write_card(folder: Path, base: Base, step: int, history: Sequence[StepRecord | EvaluationRecord]) -> None:
+    """Whatever a user wrote stands in a block of YAML, where it is not read as Markdown."""
     own_code = " with `trust_remote_code=True`" if any(folder.glob("*.py")) else ""
     prompts = ", and\n`apply_chat_template` gives prompts as they were in training" * (not base.inputs.labels)
-    (folder / "README.md").write_text(
-        f"---\n{yaml.safe_dump(header)}---\n\n"
-        "# A fine-tuned model\n\n"
-        f"Trained with kubetune. `{base.auto_class.__name__}` loads this folder{own_code}{prompts}.\n\n"
-        "The run, with each setting that differs from kubetune's default:\n\n"
-        f"{textwrap.indent(settings, '    ')}",
-        encoding="utf-8",
-    )
+    sections = {
+        "Base": _base(base),
+        "Data": _data(base),
+        "Method": _method(base),
+        "Figures": _figures(step, history),
+    }
+    blocks = [
+        f"---\n{_yaml(_header(base))}---\n",
+        "# A fine-tuned model\n",
+        f"Trained with kubetune. `{base.auto_class.__name__}` loads this folder{own_code}{prompts}.\n",
+        *(f"## {title}\n\n{textwrap.indent(_yaml(facts), '    ')}" for title, facts in sections.items()),
+        "Settings that are not shown have kubetune's defaults.\n",
+    ]
+    (folder / "README.md").write_text("\n".join(blocks), encoding="utf-8")
+
+
+def _header(base: Base) -> dict[str, Any]:
+    """What the Hub reads."""
+    spec = base.manifest.spec
+    header = {"library_name": "transformers", "pipeline_tag": base.pipeline, "tags": ["kubetune", spec.task]}
+    if base.inputs.model_commit and not spec.model.from_scratch:
+        header["base_model"] = spec.model.name
+    if datasets := [source.dataset for source in spec.data.train if source.dataset]:
+        header["datasets"] = list(dict.fromkeys(datasets))
+    return header
+
+
+def _base(base: Base) -> dict[str, Any]:
+    commit = {"baseCommit": base.inputs.model_commit} if base.inputs.model_commit else {}
+    return _settings(base, "model.") | commit
+
+
+def _data(base: Base) -> dict[str, Any]:
+    models = model_names(base.manifest).values()
+    files = [(name, digest[:16]) for name, digest in base.inputs.fingerprints.items() if name not in models]
+    pinned = {"datasetCommits": base.inputs.dataset_commits, "fingerprints": dict(files[:_MOST_FILES])}
+    return _settings(base, "data.") | {"template": base.template.name} | {k: v for k, v in pinned.items() if v}
+
+
+def _method(base: Base) -> dict[str, Any]:
+    spec = base.manifest.spec
+    facts: dict[str, Any] = {"runId": run_id(spec), "task": spec.task, "adapter.type": spec.adapter_type}
+    if spec.adapter_type != "none" and not spec.adapter.from_:
+        facts["adapter.rank"] = spec.adapter.rank
+    facts["training.batchSize"] = spec.training.batch_size
+    facts["training.learningRate"] = spec.value("training", "learningRate")
+    return facts | _settings(base, "adapter.", "relora.", "training.")
+
+
+def _figures(step: int, history: Sequence[StepRecord | EvaluationRecord]) -> dict[str, Any]:
+    steps = [record for record in history if isinstance(record, StepRecord) and record.step <= step]
+    facts: dict[str, Any] = {"steps": step}
+    if len(steps) == step:
+        facts["tokens"] = sum(record.tokens for record in steps)
+    for record in (record for record in history if record.step == step):
+        figures = {name: float(f"{value:.4g}") for name, value in record.figures.items()}
+        if isinstance(record, EvaluationRecord):
+            facts[record.split] = {"rows": record.rows} | figures
+        else:
+            facts["lastStep"] = figures
+    return facts
+
+
+def _settings(base: Base, *prefixes: str) -> dict[str, Any]:
+    return {name: value for name, value in definition(base.manifest.spec).items() if name.startswith(prefixes)}
+
+
+def _yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

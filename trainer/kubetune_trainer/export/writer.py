@@ -19,7 +19,7 @@ from kubetune_trainer.storage.seal import snapshot_under
 
 class Export:
     def __init__(self, base: Base, directory: RunDirectory, step: int) -> None:
-        self._spec, self._base, self._step = base.manifest.spec, base, step
+        self._spec, self._base, self._directory, self._step = base.manifest.spec, base, directory, step
         self._snapshot_step = snapshot = snapshot_under(directory, step)
         self._snapshot = None if snapshot is None else directory.snapshot(snapshot)
         self._model = base.load(self._snapshot)
@@ -51,7 +51,7 @@ class Export:
         roles = [f"{role}_id" for role in self._spec.model.special_tokens]
         self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
         self._base.save(folder, self._model, self._final, dtype)
-        write_card(folder, self._spec, self._base, self._step)
+        write_card(folder, self._base, self._step, self._directory.metrics())
 
     def _final(self, name: str, stored: Tensor) -> Tensor:
         if name in self._adapter.carried:

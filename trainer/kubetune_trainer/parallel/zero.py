@@ -6,13 +6,13 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kubetune_api.errors import InputError
+from kubetune_api.extras import require_extra
 from kubetune_trainer.optimizer import Optimizer
 from kubetune_trainer.parallel.strategy import Setup, Strategy
 from kubetune_trainer.parallel.zero_config import zero_config
@@ -165,8 +165,7 @@ class Zero(Strategy):
 
 
 def _deepspeed(device: torch.device) -> Any:
-    if not find_spec("deepspeed"):
-        raise InputError("runtime.strategy: deepspeed is not installed. In the checkout: pip install '.[deepspeed]'")
+    require_extra("deepspeed", "runtime.strategy: deepspeed")
     os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(device.index or 0)}
     with redirect_stdout(None):
         import deepspeed

@@ -2,24 +2,38 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest, load_manifest
-from kubetune_api.records import FORMAT_VERSION, Result, RunRecord, Saved
+from kubetune_api.records import (
+    FORMAT_VERSION,
+    EvaluationRecord,
+    Result,
+    RunRecord,
+    Saved,
+    Start,
+    StepRecord,
+    parse_metrics,
+)
 from kubetune_api.runid import differences, run_id
 from kubetune_trainer import inputs
 from kubetune_trainer.storage.staging import ATTEMPTS, Attempt, Staging
 
+T = TypeVar("T")
+
 JOB, RECORD, METRICS, RESULT = "job.yaml", "run.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, SNAPSHOTS, MODEL, ADAPTER = "checkpoints", "snapshots", "model", "adapter"
-IMAGES = "image-hashes.json"
+IMAGES, STARTS, TRACKING = "image-hashes.json", "starts.jsonl", "tracking"
 
 # In the order of removal: whatever a crash leaves of it is still a consistent run.
-_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, IMAGES, RECORD, JOB)
+_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, STARTS, TRACKING, IMAGES, RECORD, JOB)
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,26 @@ class RunDirectory:
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self / RECORD} is damaged. Restore it, or start again with --overwrite") from None
 
+    def begun(self) -> RunRecord:
+        """run.json, for a command that is given the run by name."""
+        if record := self.record():
+            return record
+        runs = sorted(path.parent for pattern in ("*", "*/*") for path in self.root.glob(f"{pattern}/{RECORD}"))
+        hint = f". The runs inside it: {', '.join(map(str, runs[:_MOST_NAMED]))}" if runs else ""
+        raise InputError(f"{self.root} is not a run directory: it has no {RECORD}{hint}")
+
+    def metrics(self) -> list[StepRecord | EvaluationRecord]:
+        return self._parsed(METRICS, parse_metrics)
+
+    def starts(self) -> list[Start]:
+        return self._parsed(STARTS, lambda text: list(map(Start.model_validate_json, text.splitlines())))
+
+    def result(self) -> Result | None:
+        try:
+            return Result.model_validate_json((self / RESULT).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
     def holds_work(self) -> bool:
         """Whether there is anything here that took training to make."""
         return bool(self.checkpoint_steps()) or (self / MODEL).exists() or (self / ADAPTER).exists()
@@ -70,13 +104,10 @@ class RunDirectory:
         before, now = load_manifest(self / JOB).spec, manifest.spec
         if (before.export, before.evaluation.early_stopping) != (now.export, now.evaluation.early_stopping):
             return None
-        try:
-            result = Result.model_validate_json((self / RESULT).read_bytes())
-        except (FileNotFoundError, ValidationError):
+        result = self.result()
+        if result is None or result.outcome != "Succeeded":
             return None
-        if result.outcome != "Succeeded" or not all(
-            any((self / name).glob("*.safetensors")) for name in result.exports
-        ):
+        if not all(any((self / name).glob("*.safetensors")) for name in result.exports):
             return None
         present = inputs.fingerprints(manifest)  # Inputs may be gone by now, but must not have changed.
         inputs.refuse_changes({name: old for name, old in record.fingerprints.items() if name in present}, present)
@@ -97,6 +128,14 @@ class RunDirectory:
             staging.discard(self / name)
         staging.write_text(self / JOB, manifest.to_yaml())
         return staging
+
+    def _parsed(self, name: str, parse: Callable[[str], list[T]]) -> list[T]:
+        try:
+            return parse((self / name).read_text(encoding="utf-8"))
+        except FileNotFoundError:
+            return []
+        except (ValueError, TypeError):
+            raise InputError(f"{self / name} is damaged. Restore it, or delete it") from None
 
     def _refuse_foreign_files(self, manifest: Manifest) -> None:
         taken = [name for name in _CONTENTS if (self / name).exists()]

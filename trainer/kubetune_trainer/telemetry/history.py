@@ -1,10 +1,9 @@
 """The lines of metrics.jsonl. They are part of each checkpoint, so a resume neither repeats nor loses one."""
 
-import json
 import math
 from collections import deque
 
-from kubetune_api.records import EvaluationRecord, Progress, StepRecord
+from kubetune_api.records import EvaluationRecord, Progress, StepRecord, parse_metrics
 from kubetune_api.spec.running import EarlyStopping
 
 _RECENT_STEPS = 20
@@ -61,8 +60,8 @@ class History:
         return "".join(self._lines)
 
     def load(self, text: str) -> None:
-        for values in map(json.loads, text.split("\n")[:-1]):
-            self.add((EvaluationRecord if "split" in values else StepRecord).model_validate(values))
+        for record in parse_metrics(text):
+            self.add(record)
 
     def progress(self) -> Progress:
         eval_loss = self.evaluations["validation"].loss if "validation" in self.evaluations else None

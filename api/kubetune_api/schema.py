@@ -1,0 +1,30 @@
+"""The JSON Schema of a manifest, for editors. Rules across several fields are left to `kubetune validate`."""
+
+import json
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from kubetune_api.job import FineTuneJob
+
+
+def editor_schema() -> str:
+    schema = FineTuneJob.model_json_schema(schema_generator=_Generator)
+    return json.dumps({"$schema": _Generator.schema_dialect} | schema, indent=2) + "\n"
+
+
+class _Generator(GenerateJsonSchema):
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """Without `WithJsonSchema`, by which the models hide from Kubernetes the unions that it cannot express."""
+        metadata = schema.get("metadata", {}) | {"pydantic_js_annotation_functions": []}
+        return super().generate_inner(schema | {"metadata": metadata})
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        """An editor would paste a section's default, with every field in it."""
+        result = super().default_schema(schema)
+        if result.get("default") is None or "$ref" in result:
+            result.pop("default", None)
+        return result
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

@@ -1,0 +1,95 @@
+"""Lists, sends and receives files. It runs at both ends: here, and as the source given to `python -c` in a pod.
+
+So it uses only the standard library, and the pod's image may be of any release.
+A request is a line of JSON, followed by the bytes of the files that it names.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+Listing = dict[str, tuple[int, str]]
+"""By name, each file's size and SHA-256."""
+
+_CHUNK_BYTES = 2**20
+
+
+def files_in(path: Path) -> list[Path]:
+    """Without the hidden ones, such as a model's .git."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    return [file for inner in sorted(path.iterdir()) if not inner.name.startswith(".") for file in files_in(inner)]
+
+
+def describe(path: Path) -> tuple[int, str]:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+        return file.tell(), digest.hexdigest()
+
+
+def listing(root: Path, names: Iterable[str]) -> Listing:
+    return {file.relative_to(root).as_posix(): describe(file) for name in names for file in files_in(root / name)}
+
+
+def copy(source: IO[bytes], target: IO[bytes], size: int, advance: Callable[[int], object] = int) -> None:
+    while size and (chunk := source.read(min(size, _CHUNK_BYTES))):
+        target.write(chunk)
+        advance(len(chunk))
+        size -= len(chunk)
+    if size:
+        raise EOFError("the transfer was cut off")
+
+
+def relied_on(root: Path) -> dict[str, str]:
+    """The inputs that some run has trained on, each with that run's folder."""
+    names: dict[str, str] = {}
+    for record in root.glob("*/*/run.json"):
+        run, images = record.parent, record.with_name("image-hashes.json")
+        if any(run.glob("checkpoints/step-*")) or (run / "model").exists() or (run / "adapter").exists():
+            pinned = [*json.loads(record.read_bytes()).get("fingerprints", ())]
+            pinned += json.loads(images.read_bytes()) if images.exists() else ()
+            names |= {os.path.normpath(name): str(run) for name in pinned}
+    return names
+
+
+def receive(root: Path, files: Listing, source: IO[bytes]) -> None:
+    """A file gets its name only when it is whole."""
+    for name, (size, digest) in files.items():
+        final = root / name
+        final.parent.mkdir(parents=True, exist_ok=True)
+        draft = final.with_name(f".{hashlib.sha256(name.encode()).hexdigest()[:16]}.upload")
+        try:
+            with draft.open("wb") as target:
+                copy(source, target, size)
+                target.flush()
+                os.fsync(target.fileno())
+            if describe(draft)[1] != digest:
+                raise ValueError(f"{name} changed on the way")
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def serve(request: dict[str, Any], source: IO[bytes], target: IO[bytes]) -> None:
+    root = Path(request["root"])
+    if request["verb"] == "list":
+        target.write(json.dumps(listing(root, request["names"])).encode())
+    elif request["verb"] == "relied-on":
+        target.write(json.dumps(relied_on(root)).encode())
+    elif request["verb"] == "receive":
+        receive(root, request["files"], source)
+    else:
+        for name, start, size in request["pieces"]:
+            with (root / name).open("rb") as file:
+                file.seek(start)
+                copy(file, target, size)
+
+
+if __name__ == "__main__":
+    serve(json.loads(sys.stdin.buffer.readline()), sys.stdin.buffer, sys.stdout.buffer)

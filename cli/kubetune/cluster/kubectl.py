@@ -1,0 +1,92 @@
+"""kubectl, which already knows the user's cluster, login and proxy."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any, Final
+
+from kubetune_api.errors import InputError, KubetuneError, UnreachableError
+from kubetune_api.job import GROUP, KIND, PLURAL
+from kubetune_api.text import printable
+
+Object = dict[str, Any]
+
+JOBS: Final = f"{PLURAL}.{GROUP}"
+
+_NOT_INSTALLED = (f'no matches for kind "{KIND}"', f'doesn\'t have a resource type "{PLURAL}"')
+_REFUSALS = ("(NotFound)", "(Invalid)", "(BadRequest)", " is invalid", "does not match the namespace")
+_DENIALS = ("(Forbidden)", "(Unauthorized)", "is forbidden")
+
+
+@dataclass(frozen=True)
+class Kubectl:
+    namespace: str | None = None
+    context: str | None = None
+
+    def run(self, *arguments: str, body: Object | None = None) -> str:
+        with self.streams(*arguments) as (send, receive):
+            send.write(json.dumps(body).encode() if body else b"")
+            send.close()
+            return receive.read().decode()
+
+    @contextmanager
+    def streams(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """Its input and its output, which the block reads to the end."""
+        if not shutil.which("kubectl"):
+            raise KubetuneError("this command needs kubectl, which is not on the PATH")
+        command, pipe = ["kubectl", *self._scope, *arguments], subprocess.PIPE
+        with tempfile.TemporaryFile() as errors:
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
+            assert process.stdin
+            assert process.stdout
+            try:
+                with suppress(BrokenPipeError), process.stdin, process.stdout:  # If it has ended, it says why.
+                    yield process.stdin, process.stdout
+                process.wait()
+            finally:
+                process.kill()
+                process.wait()
+            if process.returncode:
+                errors.seek(0)
+                raise _explained(printable(errors.read().decode(errors="replace").strip()))
+
+    def get(self, kind: str, name: str) -> Object | None:
+        found: Object | None = json.loads(
+            self.run("get", "--output=json", "--ignore-not-found", kind, "--", name) or "null"
+        )
+        return found
+
+    def job(self, name: str) -> Object:
+        if found := self.get(JOBS, name):
+            return found
+        names = self.run("get", JOBS, "--output=jsonpath={.items[*].metadata.name}").split()
+        others = f"Its jobs: {', '.join(names[:10])}" if names else "It has none; -n names another namespace"
+        raise InputError(f"the namespace has no {KIND} {name}. {others}")
+
+    def apply(self, body: Object, *options: str) -> Object:
+        applied: Object = json.loads(self.run("apply", "--filename=-", "--output=json", *options, body=body))
+        return applied
+
+    def advice(self, *arguments: str) -> str:
+        """A kubetune command for the same cluster."""
+        return shlex.join(["kubetune", *arguments, *self._scope])
+
+    @property
+    def _scope(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in vars(self).items() if value]
+
+
+def _explained(message: str) -> KubetuneError:
+    if any(words in message for words in _NOT_INSTALLED):
+        return KubetuneError(f"this cluster has no {KIND}s. Install kubetune's chart, or choose another --context")
+    # A refused apply quotes the whole object, which may hold a secret. The cause comes last.
+    lines = [line for line in message.splitlines() if not line.startswith("command terminated with")] or [message]
+    cause = "\n".join([line for line in lines if line.startswith("* ")] or lines[-1:])[-1500:]
+    if any(words in message for words in _DENIALS):
+        return KubetuneError(f"kubectl: {cause}")
+    return (InputError if any(words in message for words in _REFUSALS) else UnreachableError)(f"kubectl: {cause}")

@@ -1,0 +1,88 @@
+"""What a report says of a run, read from its directory."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from kubetune_api.manifest import load_manifest
+from kubetune_api.records import EvaluationRecord, Result, Start, StepRecord
+from kubetune_api.runid import definition, run_id
+from kubetune_api.spec import Spec
+from kubetune_trainer.storage.rundir import JOB, RunDirectory
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    spec: Spec
+    result: Result | None
+    steps: list[StepRecord]
+    evaluations: list[EvaluationRecord]
+    starts: list[Start]
+
+    @property
+    def run_id(self) -> str:
+        return run_id(self.spec)
+
+    @property
+    def restarts(self) -> list[Start]:
+        return [start for number, start in enumerate(self.starts) if number or start.step]
+
+    @property
+    def merges(self) -> list[int]:
+        """The last step is followed by none."""
+        every = self.spec.relora.every if self.spec.relora else 0
+        return list(range(every, len(self.steps), every)) if every else []
+
+    @property
+    def tokens(self) -> int:
+        return sum(step.tokens for step in self.steps)
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    @property
+    def duration(self) -> timedelta:
+        return timedelta(seconds=round(self.seconds))
+
+    @property
+    def figure_names(self) -> list[str]:
+        return list(dict.fromkeys(name for record in self.evaluations for name in record.figures))
+
+    def last_loss(self, split: str) -> float | None:
+        """Of the exported model, which under early stopping is the best one."""
+        best = self.result.best_step if self.result else None
+        records = [record for record in self.evaluations if record.split == split and best in (None, record.step)]
+        return records[-1].loss if records else None
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    directories = [RunDirectory(path) for path in paths]
+    for directory in directories:
+        directory.begun()
+    manifests = [load_manifest(directory / JOB) for directory in directories]
+    names = Counter(manifest.name for manifest in manifests)
+    runs = []
+    for directory, manifest in zip(directories, manifests, strict=True):
+        records = directory.metrics()
+        steps = [record for record in records if isinstance(record, StepRecord)]
+        evaluations = [record for record in records if isinstance(record, EvaluationRecord)]
+        label = manifest.name if names[manifest.name] == 1 else str(directory.root)
+        runs.append(Run(label, manifest.spec, directory.result(), steps, evaluations, directory.starts()))
+    return runs
+
+
+def settings_of(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
+    """Each defining field that some run sets, with its value in every run. Those that differ come first."""
+    definitions = [definition(run.spec) for run in runs]
+    names = dict.fromkeys(name for values in definitions for name in values)
+    rows = [(name, [_shown(values.get(name, "(default)")) for values in definitions]) for name in names]
+    return sorted(rows, key=lambda row: len(set(row[1])) == 1)
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

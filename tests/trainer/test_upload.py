@@ -1,0 +1,50 @@
+"""export.hubRepo. export.uri is in test_s3.py, beside the server."""
+
+from dataclasses import dataclass
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.writable_hub import TOKEN, running_writable_hub
+
+
+@dataclass
+class UseHub:
+    """The client has read its variables before the command is forked."""
+
+    url: str
+
+    def __call__(self):
+        constants.ENDPOINT = self.url
+
+
+@pytest.fixture
+def hub():
+    with running_writable_hub() as hub:
+        yield hub
+
+
+def test_a_failed_push_is_tried_again_without_training(job, hub):
+    this, options = job(export={"hubRepo": "me/tuned"}), {"env": hub.env, "fault": UseHub(hub.url)}
+    hub.files, hub.failing_commits = {"model.safetensors.index.json": b"old", "LICENSE": b"mine"}, 4
+    failed = this.start(**options).expect(1).err
+    assert "the next attempt uploads it without training" in failed
+    assert "Traceback" not in failed
+    assert this.run_at().result["outcome"] == "Failed"
+    before = this.run_at().metrics
+
+    run = this.run(**options)
+    assert run.metrics == before  # Steps taken again would have other times.
+    expected = {path.name: path.read_bytes() for path in (run / "model").iterdir()}
+    expected |= {f"adapter/{path.name}": path.read_bytes() for path in (run / "adapter").iterdir()}
+    assert hub.files == expected | {"LICENSE": b"mine"}
+    assert hub.created[0].get("visibility") == "private"
+    assert not any(TOKEN.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+
+
+def test_a_wrong_token_is_found_before_training(job, hub):
+    this = job(export={"hubRepo": "me/tuned"})
+    refused = this.start(env=hub.env | {"HF_TOKEN": "hf_wrong"}, fault=UseHub(hub.url)).expect(2).err
+    assert "export.hubRepo: me/tuned cannot be written" in refused
+    assert "hf_wrong" not in refused
+    assert not (this.run_at() / "metrics.jsonl").exists()

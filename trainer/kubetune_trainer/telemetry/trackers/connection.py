@@ -1,0 +1,40 @@
+"""What a tracker is: somewhere to append the lines of metrics.jsonl, which knows how many it has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from kubetune_api.records import EvaluationRecord, StepRecord
+
+Line = StepRecord | EvaluationRecord
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str
+    """The same in every attempt."""
+    name: str
+    project: str
+    settings: dict[str, Any]
+    folder: Path
+    """For the clients' own files."""
+
+
+class Connection(Protocol):
+    held: int
+    """How many lines the tracker had when the connection was made."""
+
+    def send(self, first: int, lines: Sequence[Line]) -> None:
+        """`first` is the number of the first of them, from 0."""
+
+    def close(self, finished: bool) -> None: ...
+
+
+def scalars(line: Line) -> dict[str, float]:
+    if isinstance(line, EvaluationRecord):
+        by_length = {f"perplexity{length}": value for length, value in (line.perplexity_by_length or {}).items()}
+        return {f"{line.split}/{name}": value for name, value in (line.figures | by_length).items()}
+    speed = {"tokensPerSecond": line.tokens / line.seconds} if line.seconds else {}
+    figures = line.figures | {"learningRate": line.learning_rate, "gradNorm": line.grad_norm} | speed
+    return {f"train/{name}": value for name, value in figures.items()}
