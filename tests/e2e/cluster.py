@@ -97,8 +97,10 @@ class FineTuneJob:
 
     def until(self, check, timeout=TIMEOUT_SECONDS):
         """The first status that describes the present spec and passes the check."""
-        command = ["kubectl", "--namespace", self.namespace.name, "get", "ftj", self.name, "--watch"]
-        command += ['--output=jsonpath={@}{"\\n"}', f"--request-timeout={timeout}s"]
+        # Given a name instead of a selector, kubectl misses a change that falls between its read and its watch.
+        command = ["kubectl", "--namespace", self.namespace.name, "get", "ftj", "--watch"]
+        command += [f"--field-selector=metadata.name={self.name}", f"--request-timeout={timeout}s"]
+        command += ['--output=jsonpath={@}{"\\n"}']
         with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
             try:
                 for job in map(json.loads, watch.stdout):
