@@ -21,6 +21,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.cluster import Namespace, eventually, run
+from tests.e2e.installation import FINETUNEJOB_CRD, until_established
 from tests.operator.chart import CHART
 from tests.operator.manifests import manifest
 
@@ -37,7 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run("helm", "install", "kubetune", CHART, "--namespace", NAMESPACE.name)
-    NAMESPACE.kubectl("wait", "crd", "finetunejobs.kubetune.io", "--for=condition=Established")
+    until_established(FINETUNEJOB_CRD)
     count_requests()
     with operator() as process:
         seconds = time_to_children(arguments.jobs)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.cluster import Namespace, Volume, run
+from tests.e2e.cluster import CommandError, Namespace, Volume, eventually, run
 from tests.e2e.pytorchjob_controller import PyTorchJobController
 from tests.operator.chart import CHART
 from tests.support.jobs import sums, write_rows
@@ -148,6 +148,17 @@ def running_pytorchjobs(namespace):
         yield False
 
 
+def until_established(crd):
+    """`kubectl wait` fails on a CRD that is too new to have conditions."""
+    established = "--output=jsonpath={.status.conditions[?(@.type=='Established')].status}"
+
+    def is_established():
+        with contextlib.suppress(CommandError):
+            return run("kubectl", "get", "crd", crd, established) == b"True"
+
+    eventually(is_established, 60)
+
+
 def _is_the_clusters_own(crd):
     stored = Namespace("default").get("crd", crd)
     return stored is not None and INSTALLED_BY_TESTS not in stored["metadata"].get("labels", {})
@@ -161,7 +172,7 @@ def _shared_crd(name, file):
         fcntl.flock(lock, fcntl.LOCK_SH)
         try:
             run("kubectl", "apply", "--server-side", "--filename=-", stdin=labelled)
-            run("kubectl", "wait", "crd", name, "--for=condition=Established")
+            until_established(name)
             yield
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)
