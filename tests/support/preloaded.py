@@ -3,6 +3,7 @@
 import gc
 from importlib import import_module
 
+import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from kubetune_trainer.bnb import bitsandbytes
@@ -12,7 +13,9 @@ for name in ("kubetune.main", "kubetune_trainer.launch", "kubetune_trainer.previ
 for name in ("bert", "gpt2", "idefics3", "llama", "llava", "qwen2", "vit"):
     import_module(f"transformers.models.{name}.modeling_{name}")
 get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
-bitsandbytes()
-for name in ("kubetune_trainer.parallel.fsdp", "kubetune_trainer.planning.plan", "deepspeed"):
+for name in ("kubetune_trainer.parallel.fsdp", "kubetune_trainer.planning.plan"):
     import_module(name)
+if not torch.cuda.device_count():  # These two would take up the GPU, which no forked process could then use or hide.
+    bitsandbytes()
+    import_module("deepspeed")
 gc.freeze()
