@@ -34,13 +34,16 @@ def test_flash_attention_is_refused_without_a_gpu(this):
     assert "it needs an Ampere GPU" in this.start("--set", "runtime.attention=flash").expect(2).err
 
 
-def test_blocks_are_compiled_once_whatever_the_lengths(job, tiny):
+@pytest.mark.parametrize("recompute", [False, "selective"])
+def test_blocks_are_compiled_once_whatever_the_lengths(job, tiny, recompute):
     adapter = {"targetModules": ["v_proj"], "trainEmbeddings": True}
-    this = job(sums(12), tiny(num_hidden_layers=3), **SPEC, adapter=adapter, runtime={"microBatchTokens": 100})
+    runtime = {"microBatchTokens": 100, "gradientCheckpointing": recompute}
+    this = job(sums(12), tiny(num_hidden_layers=3), **SPEC, adapter=adapter, runtime=runtime)
     compiled = this.run("--set", "runtime.compile=true", fault=CompileOnce(this.folder / "graphs", "eager"))
     assert len(set(compiled.column("tokens"))) > 3
     graphs = (this.folder / "graphs").read_text().splitlines()
     assert 0 < len(graphs) == len(set(graphs)), "the blocks do not share their graphs"
+    assert any("down_proj" in graph for graph in graphs), "the feed-forward part is not compiled"
     assert_same_figures(compiled, this.run(output="eager"))
 
 

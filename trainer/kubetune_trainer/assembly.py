@@ -46,8 +46,9 @@ def build_learner(
     with torch.no_grad():
         network = strategy.run(lambda: base.network(model, dtype))
     network.in_lockstep = strategy.in_lockstep
-    for block in blocks if choice.compiles else ():
-        compile_block(block)
+    # A block's compiled code stops short of a part that is recomputed, so that part is compiled by itself.
+    for module in dict.fromkeys([*blocks, *recomputed]) if choice.compiles else ():
+        compile_block(module)
     network.recompute(recomputed)
 
     # Rows that take a pass each must come one at a time, or the processes' passes would not match.

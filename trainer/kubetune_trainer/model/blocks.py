@@ -11,7 +11,7 @@ from huggingface_hub.constants import HF_HOME
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from kubetune_trainer.model.dropout import Layout
+from kubetune_trainer.model.dropout import Layout, uncompiled
 
 
 def blocks_of(body: nn.Module) -> list[nn.Module]:
@@ -35,6 +35,7 @@ def recompute(module: Any, layout: Layout) -> None:
         vars(layout).update(vars(rows))  # Other rows may have had a pass since.
         return forward(*arguments, **options)
 
+    @uncompiled
     def checkpointed(*arguments: Any, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*arguments, **options)
