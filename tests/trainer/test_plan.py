@@ -75,6 +75,12 @@ def test_auto_splits_and_recomputes_no_more_than_it_must_and_says_why(plan_of):
     assert "That may not fit" in told
 
 
+def test_auto_compiles_a_long_run_unless_it_must_be_deterministic(plan_of, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert "compiled" in str(plan_of("relora-1b", 40))
+    assert "compiled" not in str(plan_of("relora-1b", 40, "runtime.deterministic=true"))
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
 

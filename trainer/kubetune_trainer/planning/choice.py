@@ -71,11 +71,13 @@ def choose(manifest: Manifest, shape: Shape, hardware: Hardware, itemsize: int, 
         reason = f", since the whole model would need {gib(whole)} of each device's {gib(hardware.memory)}"
     flops = work.steps * work.tokens_per_step * sum(shape.flops) / hardware.processes
     repays = hardware.kind == "cuda" and flops >= _FLOPS_THAT_REPAY_COMPILING and memory.split.strategy != "deepspeed"
+    # Compiled kernels are tuned to the first lengths that they see, and a resumed run starts with others.
+    may_compile = bool(shutil.which("g++")) and not runtime.deterministic
     return Choice(
         split=memory.split,
         recompute=memory.recompute,
         micro_batch_tokens=tokens,
-        compiles=repays and bool(shutil.which("g++")) if runtime.compile == "auto" else runtime.compile,
+        compiles=repays and may_compile if runtime.compile == "auto" else runtime.compile,
         memory=memory.parts(largest),
         fits=spare >= 0,
         reason=reason * (runtime.strategy == "auto" and hardware.processes > 1),
