@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from kubetune_api.errors import InputError
 from kubetune_api.job import API_VERSION, BASE_DIR_ANNOTATION, KIND, FineTuneJob
+from kubetune_api.problems import MIGRATING, describe
 from kubetune_api.spec import Spec
 
 MAX_BYTES = 2**20
@@ -49,6 +50,8 @@ def read_documents(path: Path, overrides: Iterable[str] = ()) -> list[dict[str, 
     jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
     if len(jobs) != 1:
         raise InputError(f"{path}: expected one {KIND}, found {len(jobs)}")
+    if not jobs[0].keys() & {"apiVersion", "kind", "spec"}:
+        raise InputError(f"{path}: this is no {KIND}. docs/quickstart.md shows one, and {MIGRATING}")
     for override in overrides:
         _override(jobs[0], override)
     return [jobs[0], *(document for document in documents if document is not jobs[0])]
@@ -64,17 +67,11 @@ def manifest_of(path: Path, document: dict[str, Any]) -> Manifest:
 
 
 def parse_job(document: Any) -> FineTuneJob:
-    """Validate a job. The error names each wrong field, and quotes no value: it could be a secret."""
+    """Validate a job. The error names each wrong field."""
     try:
         return FineTuneJob.model_validate(document)
     except ValidationError as error:
-        raise InputError("\n".join(_describe(problem) for problem in error.errors())) from None
-
-
-def _describe(problem: Any) -> str:
-    parts = [*problem["loc"], problem["ctx"]["field"]] if problem["type"] == "field" else problem["loc"]
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
-    return f"{field}: {'Input should be a mapping' if problem['type'] == 'model_type' else problem['msg']}"
+        raise InputError("\n".join(map(describe, error.errors()))) from None
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

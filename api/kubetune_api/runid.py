@@ -17,7 +17,7 @@ def definition(spec: Spec) -> dict[str, Any]:
     for (section, field), default in spec.dependent_defaults().items():
         if values.get(section, {}).get(field) == default:
             del values[section][field]
-    return dict(_leaves(values, ""))
+    return dict(leaves(values))
 
 
 def run_id(spec: Spec) -> str:
@@ -30,12 +30,12 @@ def differences(one: Spec, other: Spec) -> list[str]:
     return sorted(name for name in left | right if left.get(name, ...) != right.get(name, ...))
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, f"{name}.{key}" if name else key)
+            yield from leaves(item, f"{name}.{key}" if name else key)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _leaves(item, f"{name}[{index}]")
+            yield from leaves(item, f"{name}[{index}]")
     else:  # kubectl sends 1.0 as 1
         yield name, int(value) if isinstance(value, float) and value.is_integer() else value

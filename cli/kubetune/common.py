@@ -1,13 +1,33 @@
 """What several commands have in common."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from kubetune_api.manifest import Manifest
 
 JOB = click.argument("job", type=click.Path(path_type=Path))
 SET = click.option(
     "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Change a field, such as training.maxSteps=5."
 )
+
+
+def usual_directory(manifest: "Manifest") -> Path:
+    from kubetune_api.runid import run_id
+
+    return Path("runs", manifest.name, run_id(manifest.spec))
+
+
+def find_run(path: Path) -> Path:
+    """A run id is tedious to type, so a manifest stands for its run, and runs/NAME for the only run in it."""
+    from kubetune_api.manifest import load_manifest
+
+    if path.is_file():
+        return path.parent if path.with_name("run.json").exists() else usual_directory(load_manifest(path))
+    inside = list(path.glob("*/run.json"))
+    return inside[0].parent if len(inside) == 1 and not any(path.glob("*.json")) else path
 
 
 def load_trainer() -> None:

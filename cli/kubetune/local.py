@@ -1,7 +1,9 @@
 """The commands that work on this machine."""
 
 import json
+import os
 import re
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TextIO
 
 import click
 
-from kubetune.common import JOB, SET, load_trainer
+from kubetune.common import JOB, SET, find_run, load_trainer, usual_directory
 
 
 def _parse_attempt(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, int]:
@@ -69,7 +71,7 @@ def run(
         report = Report(run_id=run_id(manifest.spec))
         if manifest.spec.suspend:
             click.echo("warning: suspend applies only in a cluster", err=True)
-        directory = RunDirectory((output or Path("runs", manifest.name, run_id(manifest.spec))).absolute())
+        directory = RunDirectory((output or usual_directory(manifest)).absolute())
         address = (metrics_host, metrics_port) if metrics_port else None
         result = launch(manifest, directory, Options(processes, overwrite, Attempt(*attempt), address))
     except (KubetuneError, OSError) as error:
@@ -79,6 +81,9 @@ def run(
     click.echo(
         f"{'error' if result.outcome == 'Failed' else result.outcome}: {result.message}", err=bool(result.exit_code)
     )
+    if result.exports and sys.stderr.isatty():
+        folder = shlex.quote(os.path.relpath(directory.root))
+        click.echo(f"Next: kubetune generate {folder} PROMPT, or kubetune report {folder}", err=True)
     sys.exit(result.exit_code)
 
 
@@ -126,7 +131,7 @@ def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ..
 @click.option("--json", "as_json", is_flag=True, help="One object, with sizes in bytes.")
 @SET
 def plan(job: Path, processes: int | None, gpu_memory: float | None, as_json: bool, overrides: tuple[str, ...]) -> None:
-    """Show steps, trainable parameters, memory and disk, before any weight is loaded."""
+    """Show steps, parameters, memory and disk, loading no weights."""
     from kubetune_api.manifest import load_manifest
 
     manifest = load_manifest(job, overrides)
@@ -147,5 +152,5 @@ def export(run_directory: Path, step: int | None, output: Path) -> None:
     from kubetune_trainer.export import export_checkpoint
     from kubetune_trainer.storage.rundir import RunDirectory
 
-    step = export_checkpoint(RunDirectory(run_directory.absolute()), step, output.resolve())
+    step = export_checkpoint(RunDirectory(find_run(run_directory).absolute()), step, output.resolve())
     click.echo(f"The model of step {step} is in {output}")

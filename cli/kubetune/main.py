@@ -23,6 +23,11 @@ class _Commands(click.Group):
 
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if error.ctx and any("--set" in parameter.opts for parameter in error.ctx.command.params):
+                advice = "A field is changed with --set, as in --set training.epochs=3."
+                raise click.UsageError(f"{error.format_message()}\n{advice}", error.ctx) from None
+            raise
         except KubetuneError as error:
             click.echo(f"error: {error}", err=True)
             sys.exit(error.exit_code)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from kubetune.common import load_trainer
+from kubetune.common import find_run, load_trainer
 
 
 @click.command(context_settings={"show_default": True})
@@ -45,7 +45,9 @@ def generate(
 
     prompt = sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt
     with redirect_stdout(sys.stderr):  # Some libraries log there.
-        reply = answer(run_directory, Request(prompt, system, instruction, images, raw, max_new_tokens, temperature))
+        reply = answer(
+            find_run(run_directory), Request(prompt, system, instruction, images, raw, max_new_tokens, temperature)
+        )
     click.echo(printable(reply) if sys.stdout.isatty() else reply, color=True)
 
 
@@ -64,8 +66,9 @@ def report(run_directories: tuple[Path, ...], output: Path | None) -> None:
     from kubetune.report import render
     from kubetune_api.errors import InputError
 
-    page = render(run_directories)
-    output = output or (run_directories[0] if len(run_directories) == 1 else Path()) / "report.html"
+    runs = list(map(find_run, run_directories))
+    page = render(runs)
+    output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="replace")

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -120,3 +121,20 @@ def test_validate_loads_no_heavy_library_and_exits_2_on_a_mistake(load, tmp_path
     assert not re.search(r"\| +(torch|transformers|huggingface_hub|kopf|kubernetes)$", good.stderr, re.MULTILINE)
     assert bad.returncode == 2
     assert bad.stderr.endswith("spec.adapter.rnk: unknown field; the nearest known one is rank\n")
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("epochs=3", "Did you mean spec.training.epochs?"),
+        ("training.max_rows=3", "Did you mean spec.data.train[].maxRows?"),
+        ("adapter.lora_r=8", "docs/migrating.md"),
+        ("model=gpt2", "such as {name: ...}"),
+        ("data.train=[rows.jsonl]", "such as {path: ...}"),
+        ("export.hubRepo=mine", "should be OWNER/NAME"),
+    ],
+)
+def test_a_usual_slip_is_answered_with_what_to_write(override, advice):
+    with pytest.raises(InputError) as error:
+        load_manifest(Path(__file__).parents[2] / "examples/cluster.yaml", [override])
+    assert advice in str(error.value)

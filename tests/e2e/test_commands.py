@@ -34,7 +34,7 @@ def tune(namespace, tmp_path, monkeypatch):
     FineTuneJob(namespace, "round-trip").delete()
 
 
-def test_submit_watch_and_fetch(tune, namespace, kubeflow, tiny_model, tmp_path):
+def test_submit_watch_and_fetch(tune, namespace, tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "base")
     spec = {
         "relora": {"every": 2},

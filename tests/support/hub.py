@@ -25,11 +25,15 @@ class Hub(ThreadingHTTPServer):
 
 
 @contextmanager
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 def running_hub():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub
-        hub.shutdown()
+    return serving(Hub())
 
 
 class _Handler(BaseHTTPRequestHandler):

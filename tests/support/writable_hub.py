@@ -2,8 +2,6 @@
 
 import base64
 import json
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "hf_a_secret_of_the_hub"
@@ -15,14 +13,6 @@ class WritableHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN}
         self.created, self.files, self.failing_commits = [], {}, 0
-
-
-@contextmanager
-def running_writable_hub():
-    with WritableHub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub
-        hub.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -70,13 +70,17 @@ def test_a_report_shows_what_happened_and_keeps_text_as_text(run, tmp_path):
     (other / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text()[:1000])  # as while a line is written
     Command("report", run.path, other, cwd=tmp_path).expect(0)
     page = Page(tmp_path / "report.html")
-    assert {"2 runs", str(other), "Unfinished", "adapter.rank", "(default)"} <= set(page.texts)
+    assert {"2 runs", str(other), "Unfinished", "adapter.rank", "16", "4"} <= set(page.texts)
     assert page.count("differs") == 1
-    assert f"The runs inside it: {other}" in Command("report", tmp_path).expect(2).err
+    shutil.copytree(other, tmp_path / "third")
+    assert f"The runs inside it: {other}, " in Command("report", tmp_path).expect(2).err
 
 
 def test_generate_prompts_as_training_did_from_a_model_an_adapter_or_a_checkpoint(run, tmp_path):
-    assert Command("generate", run.path, "One?").expect(0).out == "yes\n"
+    usual = tmp_path / "runs/job" / run.result["runId"]
+    usual.parent.mkdir(parents=True)
+    usual.symlink_to(run.path)
+    assert Command("generate", run.path.parent / "job.yaml", "One?", cwd=tmp_path).expect(0).out == "yes\n"
     assert Command("generate", run / "adapter", "Two?").expect(0).out == "no\n"
     unfinished = shutil.copytree(run.path, tmp_path / "run", ignore=shutil.ignore_patterns("model", "adapter"))
     raw = "Complete the task below.\n\n## Task\nAnswer.\n\n## Details\nTwo?\n\n## Answer\n"

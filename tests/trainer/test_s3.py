@@ -3,6 +3,7 @@
 import gzip
 import signal
 import socket
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import pytest
@@ -11,6 +12,7 @@ from pyarrow import fs
 from tests.support.commands import Command
 from tests.support.encoders import picture, png
 from tests.support.faults import MidStep, power_cut
+from tests.support.hub import serving
 from tests.support.jobs import sums, write_rows
 from tests.support.s3 import SECRET, running_store
 
@@ -71,10 +73,8 @@ def test_the_export_is_copied_once_the_store_is_back_and_nothing_is_trained_agai
     assert "export.uri: s3://corpus/my models cannot be written" in refused
     assert not (this.run_at() / "metrics.jsonl").exists()
 
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        env |= {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "1"}
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)) as broken:  # It answers 501.
+        env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{broken.server_port}"}
         assert "the next attempt uploads it without training" in this.start(env=env).expect(1).err
     before = this.run_at().metrics
     store.put("corpus/my models/model/model.safetensors.index.json", b"of an earlier export")

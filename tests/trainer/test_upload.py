@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from huggingface_hub import constants
 
-from tests.support.writable_hub import TOKEN, running_writable_hub
+from tests.support.hub import serving
+from tests.support.writable_hub import TOKEN, WritableHub
 
 
 @dataclass
@@ -20,7 +21,7 @@ class UseHub:
 
 @pytest.fixture
 def hub():
-    with running_writable_hub() as hub:
+    with serving(WritableHub()) as hub:
         yield hub
 
 

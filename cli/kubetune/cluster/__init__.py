@@ -55,7 +55,7 @@ def submit(
     follow: bool,
     image: str | None,
 ) -> None:
-    """Upload a manifest's local files to the job's volume, and apply it.
+    """Upload a job's local files to its volume, and apply it.
 
     Files that are already there are not sent again. A job that has failed runs again.
     """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kubetune_api.manifest import load_manifest
 from kubetune_api.records import EvaluationRecord, Result, Start, StepRecord
-from kubetune_api.runid import definition, run_id
+from kubetune_api.runid import definition, leaves, run_id
 from kubetune_api.spec import Spec
 from kubetune_trainer.storage.rundir import JOB, RunDirectory
 
@@ -78,9 +78,9 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 def settings_of(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
     """Each defining field that some run sets, with its value in every run. Those that differ come first."""
-    definitions = [definition(run.spec) for run in runs]
-    names = dict.fromkeys(name for values in definitions for name in values)
-    rows = [(name, [_shown(values.get(name, "(default)")) for values in definitions]) for name in names]
+    names = dict.fromkeys(name for run in runs for name in definition(run.spec))
+    resolved = [dict(leaves(run.spec.resolved())) for run in runs]
+    rows = [(name, [_shown(values.get(name, "")) for values in resolved]) for name in names]
     return sorted(rows, key=lambda row: len(set(row[1])) == 1)
 
 
