@@ -196,7 +196,7 @@ def test_mora_follows_its_formula_and_merges_at_any_width(inputs, outputs, rank,
 def test_remora_cycles_its_type(first, types, expected):
     layer, seen = mora(6, 10, 1, first), []
     for merges in range(5):
-        layer.reset(Start(torch.Generator(), merges, types))
+        layer.enter_cycle(Start(torch.Generator(), merges, types))
         seen.append(layer.mora_type)
     assert seen == expected
 
