@@ -1,5 +1,6 @@
-"""Cuts the power at every file operation of a run, one at a time."""
+"""Cuts the power before every operation that changes a file of a run, one at a time."""
 
+import os
 import shutil
 import signal
 
@@ -14,7 +15,8 @@ def crash_at_every_file_operation(job, part, parts):
     job.run(fault=AtFileOperation(run.path, journal=journal))
     expected, run_id, operations = run.outcome, run.result["runId"], journal.read_text().splitlines()
     resumed_from = set()
-    for number in range(1 + part, len(operations) + 1, parts):
+    changes = [number for number, text in enumerate(operations, 1) if not _only_reads(text)]
+    for number in changes[part::parts]:
         shutil.rmtree(run.path, ignore_errors=True)
         job.start(fault=AtFileOperation(run.path, number, power_cut)).expect(-signal.SIGKILL)
         for step in run.checkpoints:
@@ -25,6 +27,11 @@ def crash_at_every_file_operation(job, part, parts):
             assert job.run().outcome == expected, operations[number - 1]
             assert [path.name for path in (run / ".attempts").glob("*/*")] == ["current"] or _was_finished(state)
     return operations
+
+
+def _only_reads(operation):
+    """A cut before it leaves what a cut before the next one leaves."""
+    return operation.startswith("open ") and not int(operation.rpartition(" ")[2].strip(")")) & ~os.O_CLOEXEC
 
 
 def _visible_state(run):
