@@ -105,8 +105,8 @@ class WorkQueue:
             return delay
 
     def _complain(self, key: Key, error: Exception) -> None:
-        if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
-            return  # the job was edited during the pass
+        if isinstance(error, ApiError) and error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            return  # the job was edited or deleted during the pass
         self._metrics.errors.inc()
         expected = isinstance(error, ApiError | aiohttp.ClientError | TimeoutError)
         log.error("%s/%s: trying again after %r", *key, error, exc_info=None if expected else error)

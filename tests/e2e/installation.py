@@ -112,6 +112,7 @@ def installed(poll_seconds, only_for=None):
         "operator.image": OPERATOR_IMAGE,
         "operator.pollSeconds": poll_seconds,
         "operator.nodeSelector": SAFE_NODE if is_testcluster() else {},
+        "operator.resources.requests.cpu": "250m",  # or the trainers beside it would starve it
         "trainer.image": TRAINER_IMAGE,
         "trainer.serviceAccounts": ["default"],
     }

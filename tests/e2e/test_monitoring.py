@@ -32,9 +32,8 @@ def test_prometheus_has_data_for_every_panel_after_an_eviction(backend, submit, 
         job.until_past(0)
         eventually(lambda: query("kubetune_job_recovery_seconds_count"))
         namespace.evict(*job.pod_names())
-        status = job.until(lambda status: status["attempt"] == 2)
+        status = job.until(lambda s: s["attempt"] == 2 and s.get("checkpoint", {}).get("step") == s["progress"]["step"])
         assert status["restartsByReason"] == {"EvictionByEvictionAPI": 1}
-        assert status["checkpoint"]["step"] == status["progress"]["step"]
 
         expressions = list(dashboard_queries({"namespace": namespace.name, "job": job.name, "__rate_interval": "1m"}))
         assert len(expressions) > 15

@@ -40,7 +40,7 @@ def survive(job, volume, *, steps, after_step, timeout):
     victim = job.pod_names()[1]
     job.until_past(after_step, timeout)
     kubectl("delete", "pod", victim, show=True)
-    saved = job.until(lambda status: status["attempt"] == 2, timeout)["checkpoint"]["step"]
+    saved = job.until(lambda status: status["attempt"] == 2 and "checkpoint" in status, timeout)["checkpoint"]["step"]
     kubectl("get", "ftj", job.name, show=True)
     kubectl("wait", "ftj", job.name, "--for=condition=Succeeded", f"--timeout={timeout}s", show=True)
     kubectl("get", "ftj", job.name, "--output=wide", show=True)

@@ -57,3 +57,14 @@ def test_a_job_is_looked_at_again_even_if_no_watch_ever_speaks(world):
         world.settle().settle()
         waits[world.status.phase] = world.reconcile().recheck_seconds
     assert waits == {"Running": 10, "Suspended": 300, "Succeeded": 300}
+
+
+def test_a_checkpoint_is_noted_even_if_its_pod_is_heard_of_after_the_restart(world):
+    for pod in world.running():
+        world.delete(pod)
+    world.obey(step=7)
+    late, world.departed = world.departed, []
+    assert (world.settle().status.attempt, world.status.checkpoint) == (2, None)
+    world.departed = late
+    world.reconcile()
+    assert (world.status.attempt, world.status.checkpoint.step, world.status.progress.step) == (2, 7, 7)

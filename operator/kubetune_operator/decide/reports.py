@@ -1,6 +1,6 @@
 """Takes in what the trainers say about the run."""
 
-from kubetune_api.records import Saved
+from kubetune_api.records import Result, Saved
 from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_operator.decide.draft import Draft, Event
@@ -12,7 +12,7 @@ _MAX_MERGE_EVENTS = 20
 def note(draft: Draft) -> None:
     """A new checkpoint forgives the failures before it."""
     last_words = [pod.exit.result for pod in sorted(draft.pods, key=lambda pod: -pod.node) if pod.exit]
-    for report in (draft.seen.report, *last_words):
+    for report in (*_late_words(draft), draft.seen.report, *last_words):
         if report is None or report.run_id != draft.status.run_id:
             continue
         if report.progress and report.progress.step:
@@ -22,6 +22,16 @@ def note(draft: Draft) -> None:
         if saved := _newer(draft, report.snapshot, draft.status.snapshot):
             _announce_merges(draft, saved.step)
             draft.set(snapshot=saved)
+
+
+def _late_words(draft: Draft) -> list[Result]:
+    """A pod can save and go between two looks, and the watch tell of it only once the next attempt is recorded."""
+    status, failure = draft.status, draft.status.last_failure
+    if not (failure and status.start_time and status.start_time <= failure.time):  # it was of another run or claim
+        return []
+    exits = [pod.exit for pod in draft.seen.departed if pod.attempt == failure.attempt == status.attempt - 1]
+    results = [ended.result for ended in exits if ended and ended.result]
+    return [result for result in results if _newer(draft, result.checkpoint, status.checkpoint)]
 
 
 def _newer(draft: Draft, saved: Saved | None, before: Saved | None) -> Saved | None:
