@@ -15,6 +15,7 @@ WORKDIR /src
 COPY pyproject.toml hack/requirements.py ./
 ARG TRACKERS="tensorboard wandb mlflow"
 RUN python requirements.py operator > operator.txt && python requirements.py trainer quantization $TRACKERS > trainer.txt
+RUN python requirements.py deepspeed > deepspeed.txt
 COPY README.md LICENSE ./
 COPY api api
 COPY cli cli
@@ -45,6 +46,12 @@ RUN case "$TORCH" in \
       *) echo "TORCH must be cuda or cpu" >&2; false ;; \
     esac \
  && pip install -c /usr/src/constraints.txt -r /usr/src/trainer.txt
+# DeepSpeed is built from source, without its own kernels. torch.compile needs g++, and repays it only on a GPU.
+COPY --from=builder /src/deepspeed.txt /usr/src/
+RUN DS_BUILD_OPS=0 pip install -c /usr/src/constraints.txt -r /usr/src/deepspeed.txt \
+ && if [ "$TORCH" = cuda ]; then \
+      apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists/*; \
+    fi
 COPY --from=builder /wheel /usr/src/
 RUN pip install --no-deps --no-index /usr/src/*.whl
 # GKE mounts the GPU driver here and does not tell the linker. NVIDIA's own images set the same path.

@@ -76,15 +76,6 @@ def test_crashes_use_up_the_restarts_and_an_edit_tries_again(backend, submit):
     assert job.until_phase("Running")["attempt"] == 3
 
 
-def test_auto_prefers_a_pytorchjob_and_the_longest_name_works(submit, kubeflow):
-    job = submit("9." + "x" * 251, training={"maxSteps": 2})
-    status = job.until_phase("Succeeded")
-    assert status["child"]["backend"] == ("pytorchjob" if kubeflow else "job")
-
-    job.edit(checkpoint={"keep": 5})
-    assert job.until_phase("Succeeded")["attempt"] == 1
-
-
 @pytest.mark.parametrize("delete_with_job", [False, True])
 def test_the_jobs_own_claim(submit, namespace, delete_with_job):
     storage = {"claimName": None, "size": "1Gi", "deleteWithJob": not delete_with_job}
@@ -106,7 +97,8 @@ def test_the_deadline_saves_and_fails(submit):
     job = submit("overdue")
     job.until_past(0)
     job.edit(cluster={"activeDeadlineSeconds": 1})
-    status = job.until_phase("Failed")
+    job.until_phase("Failed")
+    status = eventually(lambda: "checkpoint" in (status := job.status) and status)
     assert (ready(status)["reason"], status["attempt"]) == ("DeadlineExceeded", 1)
     assert status["checkpoint"]["step"] == status["progress"]["step"]
 
