@@ -15,6 +15,9 @@ Location = Annotated[str, Field(min_length=1, max_length=4096)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Steps = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
+DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+ObjectName = Annotated[str, Field(max_length=253, pattern=rf"^{DNS_LABEL}(\.{DNS_LABEL})*$")]
+
 
 class Record(BaseModel):
     """Something that kubetune writes. Fields that a later release adds are passed over."""

@@ -1,10 +1,10 @@
 """The FineTuneJob object."""
 
-from typing import Annotated, Final, Literal
+from typing import Final, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
-from kubetune_api.base import Record, Section
+from kubetune_api.base import ObjectName, Record, Section
 from kubetune_api.spec import Spec
 from kubetune_api.status import Status
 
@@ -17,15 +17,13 @@ PLURAL: Final = "finetunejobs"
 BASE_DIR_ANNOTATION: Final = "kubetune.io/base-dir"
 """Where `kubetune run` starts relative paths, if not beside the manifest."""
 
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-
 
 class Metadata(Record):
     """The part of Kubernetes' metadata that kubetune reads."""
 
     model_config = ConfigDict(strict=True)
 
-    name: Annotated[str, Field(max_length=253, pattern=rf"^{_LABEL}(\.{_LABEL})*$")]
+    name: ObjectName
     namespace: str | None = None
     uid: str | None = None
     generation: int | None = None

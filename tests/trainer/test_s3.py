@@ -9,6 +9,7 @@ import datasets
 import pytest
 from pyarrow import fs
 
+from kubetune_trainer.export import upload
 from tests.support.commands import Command
 from tests.support.encoders import picture, png
 from tests.support.faults import MidStep, power_cut
@@ -67,6 +68,11 @@ def test_a_wrong_name_or_key_is_the_users_mistake_and_a_store_that_is_down_is_no
         assert "the object store cannot be reached" in this.start(env=env).expect(1).err
 
 
+def upload_only_once():
+    """The client itself tries for seconds each time."""
+    upload._PAUSES = ()
+
+
 def test_the_export_is_copied_once_the_store_is_back_and_nothing_is_trained_again(job, store):
     this = job(export={"uri": "s3://corpus/my models/"})
     refused = this.start(env=store.env | {"AWS_SECRET_ACCESS_KEY": "wrong-key"}).expect(2).err
@@ -75,7 +81,9 @@ def test_the_export_is_copied_once_the_store_is_back_and_nothing_is_trained_agai
 
     with serving(ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)) as broken:  # It answers 501.
         env = store.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{broken.server_port}"}
-        assert "the next attempt uploads it without training" in this.start(env=env).expect(1).err
+        assert (
+            "the next attempt uploads it without training" in this.start(env=env, fault=upload_only_once).expect(1).err
+        )
     before = this.run_at().metrics
     store.put("corpus/my models/model/model.safetensors.index.json", b"of an earlier export")
 

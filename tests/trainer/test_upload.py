@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 from huggingface_hub import constants
 
+from kubetune_trainer.export import upload
 from tests.support.hub import serving
 from tests.support.writable_hub import TOKEN, WritableHub
 
@@ -16,7 +17,7 @@ class UseHub:
     url: str
 
     def __call__(self):
-        constants.ENDPOINT = self.url
+        constants.ENDPOINT, upload._PAUSES = self.url, (0, 0)
 
 
 @pytest.fixture

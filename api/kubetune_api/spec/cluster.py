@@ -9,19 +9,17 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import Field, GetPydanticSchema, WithJsonSchema
 from pydantic_core import core_schema
 
-from kubetune_api.base import Count, Location, Name, Rule, Section
+from kubetune_api.base import DNS_LABEL, Count, Location, Name, ObjectName, Rule, Section
 
 WORKSPACE: Final = "/workspace"
 GPU_RESOURCE: Final = "nvidia.com/gpu"
 TRAINER_USER: Final = 65532
 """The user, and the group, of the trainer's image."""
 
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$"
 _VOLUME_KINDS = ("configMap", "secret", "persistentVolumeClaim", "emptyDir", "csi")
 
-ObjectName = Annotated[str, Field(max_length=253, pattern=rf"^{_LABEL}(\.{_LABEL})*$")]
-VolumeName = Annotated[str, Field(max_length=63, pattern=rf"^{_LABEL}$")]
+VolumeName = Annotated[str, Field(max_length=63, pattern=rf"^{DNS_LABEL}$")]
 Labels = Annotated[
     dict[str, Annotated[str, Field(max_length=63, pattern="^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$")]],
     Field(max_length=64),
@@ -192,7 +190,7 @@ class ClusterSpec(Section):
     active_deadline_seconds: Count | None = None
     """The job saves a checkpoint and fails once it has been active for this long, over all its attempts. Time in a
     queue does not count, and suspending the job sets the clock back."""
-    queue: Annotated[str, Field(max_length=63, pattern=rf"^{_LABEL}(\.{_LABEL})*$")] | None = None
+    queue: Annotated[str, Field(max_length=63, pattern=rf"^{DNS_LABEL}(\.{DNS_LABEL})*$")] | None = None
     """A LocalQueue of Kueue. Each attempt waits there until it is admitted."""
     termination_grace_period_seconds: Annotated[int, Field(ge=1, le=86400)] = 120
     """The time that a pod has to finish its step and save a checkpoint when it is told to stop."""

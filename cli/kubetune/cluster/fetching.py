@@ -4,7 +4,6 @@ from pathlib import Path, PurePosixPath
 
 from kubetune.cluster import agent
 from kubetune.cluster.kubectl import Kubectl
-from kubetune.cluster.submitting import trainer_image
 from kubetune.cluster.volume import Volume, mounted
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.spec.cluster import ClusterSpec
@@ -23,7 +22,7 @@ def fetch_job(kubectl: Kubectl, name: str, output: Path | None, image: str | Non
     if (claim := kubectl.get("pvc", status.model.claim_name)) is None:
         raise KubetuneError(f"claim {status.model.claim_name}, which held the model, has been deleted")
     model, output = PurePosixPath(status.model.path), output or Path("runs", name, f"fetched-{status.run_id}")
-    with mounted(kubectl, job, cluster, claim, image or trainer_image(job)) as volume:
+    with mounted(kubectl, job, cluster, claim, image) as volume:
         download_run(Volume(volume.execute, str(model.parent)), model.name, output)
     return output / model.name
 

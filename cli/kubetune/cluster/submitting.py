@@ -63,7 +63,7 @@ class Submission:
             (create,) = storage.provide(_identity(job), cluster, None)
             assert isinstance(create, Create)
             claim = self.kubectl.apply(create.body)
-        with mounted(self.kubectl, job, cluster, claim, image or cluster.image or trainer_image(job)) as volume:
+        with mounted(self.kubectl, job, cluster, claim, image) as volume:
             upload_changes(volume, self._local.files)
 
     def _seen_by_the_operator(self) -> Object:
@@ -75,12 +75,6 @@ class Submission:
                 )
             time.sleep(0.3)
         return job
-
-
-def trainer_image(job: Object) -> str:
-    if image := job["status"].get("image"):
-        return str(image)
-    raise KubetuneError("this operator does not tell the trainer's image. Upgrade it, or name the image with --image")
 
 
 def upload_changes(volume: Volume, files: dict[str, Path]) -> None:

@@ -98,8 +98,8 @@ def _until_equal(wanted: Listing, present: Callable[[], Listing], transfer: Call
 
 
 @contextmanager
-def mounted(kubectl: Kubectl, job: Object, cluster: ClusterSpec, claim: Object, image: str) -> Iterator[Volume]:
-    body = _pod(job, cluster, claim["metadata"]["name"], image)
+def mounted(kubectl: Kubectl, job: Object, cluster: ClusterSpec, claim: Object, image: str | None) -> Iterator[Volume]:
+    body = _pod(job, cluster, claim["metadata"]["name"], image or cluster.image or _trainer_image(job))
     if node := _node_holding(kubectl, claim):
         only = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [only]}}
@@ -111,6 +111,12 @@ def mounted(kubectl: Kubectl, job: Object, cluster: ClusterSpec, claim: Object, 
     finally:
         with suppress(KubetuneError):
             kubectl.run("delete", "pod", name, "--wait=false")
+
+
+def _trainer_image(job: Object) -> str:
+    if image := job["status"].get("image"):
+        return str(image)
+    raise KubetuneError("this operator does not tell the trainer's image. Upgrade it, or name the image with --image")
 
 
 def _pod(job: Object, cluster: ClusterSpec, claim: str, image: str) -> Object:
