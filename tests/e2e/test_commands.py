@@ -48,7 +48,7 @@ def test_submit_watch_and_fetch(tune, namespace, tiny_model, tmp_path):
 
     write_rows(tmp_path / "my rows.jsonl", sums(8))
     told = tune(0, "submit", "job.yaml", "--watch")
-    assert all(words in told for words in ("step 2: merged", "step 4: merged", "step 5/5", "Succeeded"))
+    assert all(words in told for words in ("step 2: merged", "step 4: merged", "step 5/5", "Succeeded")), told
 
     tune(0, "fetch", "round-trip")
     (fetched,) = tmp_path.glob("runs/round-trip/fetched-*")

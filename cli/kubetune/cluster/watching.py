@@ -38,7 +38,7 @@ def watch_job(kubectl: Kubectl, name: str) -> ExitCode:
                         say(f"Waiting for the operator to look at {name}")
                     continue
                 code = exit_code_of(status)
-                if (progress := status.progress) and progress != before.progress:
+                if (progress := status.progress) and (progress != before.progress or code is not None):
                     shown.update(
                         task, completed=progress.step, total=progress.total_steps, description=_figures(progress)
                     )
