@@ -37,6 +37,7 @@ def install_command(extra: str) -> str:
     if not (url := origin.get("url")):
         return f"pip install '.[{extra}]' (in the checkout)"
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # Older releases of pip insist on a host.
         requirement = [f"kubetune[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     elif url.startswith("file:"):
         editable = ["--editable"] if origin.get("dir_info", {}).get("editable") else []

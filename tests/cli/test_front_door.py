@@ -48,8 +48,8 @@ def test_help_and_validate_need_no_extra_and_run_says_which_to_install():
         ({"url": "file:///my%20code", "dir_info": {"editable": True}}, ["--editable", "/my code[wandb]"]),
         ({"url": "file:///dist/kubetune.whl", "archive_info": {}}, ["/dist/kubetune.whl[wandb]"]),
         (
-            {"url": "https://git.example/kubetune", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
-            ["kubetune[wandb] @ git+https://git.example/kubetune@abc"],
+            {"url": "file:///code/kubetune", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            ["kubetune[wandb] @ git+file://localhost/code/kubetune@abc"],
         ),
     ],
 )

@@ -40,7 +40,7 @@ def test_a_wheel_and_a_git_url_each_run_the_demo(tmp_path):
     assert "Kubernetes" in run("kubetune", "generate", "wheel", "What is kubetune?")
 
     run("pip", "uninstall", "--yes", "kubetune")
-    run("pip", "install", f"kubetune[trainer] @ git+{ROOT.as_uri()}")
+    run("pip", "install", f"git+{ROOT.as_uri()}")
     job = ["demo/job.yaml", "--output", "git", "--metrics-port", "0", "--set", "training.maxSteps=2"]
     follow_the_advice("kubetune", "run", *job, "--set", "tracking.tensorboard=true", code=2)
     run("kubetune", "run", *job, "--set", "tracking.tensorboard=true")
