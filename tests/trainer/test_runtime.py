@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.commands import eventually
+from tests.support.commands import Command, eventually
 from tests.support.faults import Hold, MidStep, power_cut, save_at_once
 from tests.support.jobs import pairs, sums
 from tests.support.reference import assert_same_figures, stock_model
@@ -35,6 +35,11 @@ def test_flash_attention_is_refused_without_a_gpu(this):
 
 
 @pytest.mark.parametrize("recompute", [False, "selective"])
+def test_validation_refuses_to_compile_under_zero_3(this):
+    settings = "runtime={strategy: deepspeed, deepspeed: {stage: 3}, compile: true}"
+    assert "compile: ZeRO stage 3 swaps" in Command("validate", this.path, "--set", settings).expect(2).err
+
+
 def test_blocks_are_compiled_once_whatever_the_lengths(job, tiny, recompute):
     adapter = {"targetModules": ["v_proj"], "trainEmbeddings": True}
     runtime = {"microBatchTokens": 100, "gradientCheckpointing": recompute}

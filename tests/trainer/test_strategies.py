@@ -137,7 +137,7 @@ def test_deepspeed_offloads_and_takes_a_users_own_config(plain):
         assert message in this.start(*arguments, output="refused").expect(2).err
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_in_bfloat16_a_split_run_stays_close_and_its_failures_are_named(job, strategy):
     this = job(model={"dtype": "bfloat16"}, adapter={"trainEmbeddings": True}, checkpoint={"every": 1})
     assert "diverged at step 2" in this.start(*under(strategy, 2), fault=NanLoss(step=2, rank=1)).expect(3).err

@@ -1,13 +1,14 @@
 """How the hardware is used. None of it changes the mathematics, so it may change at any time."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, WithJsonSchema
+from pydantic import Field, WithJsonSchema, model_validator
 
-from kubetune_api.base import Count, Location, Rule, Section
+from kubetune_api.base import Count, Location, Rule, Section, field_error
 
 # A CRD has no type for boolean-or-text, so the API server keeps whatever is given, and the operator checks it.
 _UNTYPED = WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})
+SWAPPED_WEIGHTS = "ZeRO stage 3 swaps a block's weights under the compiled code. Use fsdp"
 
 
 class DeepSpeedSpec(Section):
@@ -60,6 +61,13 @@ class RuntimeSpec(Section):
             lambda r: r.strategy == "deepspeed" or r.deepspeed == DeepSpeedSpec(),
         ),
     )
+
+    @model_validator(mode="after")
+    def _check_compile(self) -> Self:
+        """It cannot be a `Rule`: CEL does not see a field that has no type."""
+        if self.compile is True and self.deepspeed.stage == 3:
+            raise field_error("compile", SWAPPED_WEIGHTS)
+        return self
 
 
 _DEEPSPEED = "self.runtime.strategy == 'deepspeed'"

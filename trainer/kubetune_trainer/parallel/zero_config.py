@@ -6,7 +6,7 @@ from typing import Any
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec import Spec
-from kubetune_api.spec.runtime import SPLIT_WEIGHTS
+from kubetune_api.spec.runtime import SPLIT_WEIGHTS, SWAPPED_WEIGHTS
 
 _FIELD = "runtime.deepspeed.config"
 _FROM_THE_JOB = {
@@ -32,7 +32,7 @@ def zero_config(manifest: Manifest) -> dict[str, Any]:
     if zero["stage"] == 3 and spec.model.quantization != "none":
         raise InputError(f"{SPLIT_WEIGHTS.field}: {SPLIT_WEIGHTS.message}")
     if zero["stage"] == 3 and spec.runtime.compile is True:
-        raise InputError("runtime.compile: ZeRO stage 3 swaps a block's weights under the compiled code. Use fsdp")
+        raise InputError(f"runtime.compile: {SWAPPED_WEIGHTS}")
     if settings.offload:
         zero |= {key: {"device": "cpu"} for key in ("offload_optimizer", "offload_param")[: 1 + (zero["stage"] == 3)]}
     return config | {
