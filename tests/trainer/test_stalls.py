@@ -113,10 +113,12 @@ def test_slow_tokenising_evaluating_and_merging_are_progress(job):
 def test_a_slow_download_is_progress(job, tiny, tmp_path):
     this = job(model={"name": "team/wide"}, training={"maxSteps": 1}, runtime=SPEC["runtime"])
     with running_hub() as hub:
-        hub.push("team/wide", tiny(intermediate_size=50_000))  # 37 MB
-        hub.seconds_per_megabyte = 1.5 * TIMEOUT / 37
+        hub.push("team/wide", tiny(intermediate_size=20_000))  # 15 MB
+        hub.seconds_per_megabyte = 1.5 * TIMEOUT / 15
         env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
-        command = [sys.executable, "-m", "kubetune", "run", this.path, "--output", tmp_path / "run", "--metrics-port=0"]
+        # The client writes a download 10 MB at a time. That is scaled down here, as the timeout is.
+        script = "import huggingface_hub.constants as c; c.DOWNLOAD_CHUNK_SIZE = 2**20; import kubetune.__main__"
+        command = [sys.executable, "-c", script, "run", this.path, "--output", tmp_path / "run", "--metrics-port=0"]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
