@@ -13,7 +13,7 @@ from measuring import KUBETUNE, MODEL, measure, train, write_job, write_rows
 FULL = "adapter.type=none"
 CASES = {
     "LoRA": (1, []),
-    "LoRA in float32": (1, ["model.dtype=float32"]),
+    "LoRA in bfloat16": (1, ["model.dtype=bfloat16"]),
     "LoRA, recomputing blocks": (1, ["runtime.gradientCheckpointing=true"]),
     "QLoRA, recomputing feed-forward": (1, ["model.quantization=nf4", "runtime.gradientCheckpointing=selective"]),
     "Full": (1, [FULL]),
@@ -28,10 +28,11 @@ def rows(count: int, length: int) -> list[dict[str, list[int]]]:
 
 
 def compare_plans(folder: Path) -> None:
-    data = {"train": write_rows(folder / "rows.jsonl", rows(4, 1024))}
-    job = write_job(folder, {"model": {"name": MODEL}, "data": data, "training": {"batchSize": 2}})
+    data = {"train": write_rows(folder / "rows.jsonl", rows(4, 768))}
     print("| Case | Planned | Measured | Error |\n|---|---|---|---|")
     for name, (processes, settings) in CASES.items():
+        training = {"batchSize": processes, "maxSteps": 2}
+        job = write_job(folder, {"model": {"name": MODEL, "dtype": "float32"}, "data": data, "training": training})
         options = ["--processes", processes, *(part for setting in settings for part in ("--set", setting))]
         planned = json.loads(measure(*KUBETUNE, "plan", job, "--json", *options).lines[-1][1])["memory"]["total"]
         peak = train(job, *options).peak_bytes
@@ -42,6 +43,7 @@ def export_a_large_model(folder: Path) -> None:
     spec = {
         "model": {"name": "llama-1b", "fromScratch": True, "tokenizer": MODEL, "dtype": "bfloat16"},
         "data": {"train": write_rows(folder / "rows.jsonl", rows(1, 16))},
+        "adapter": {"type": "lora"},
         "export": {"merged": False},
     }
     train(write_job(folder, spec))

@@ -26,23 +26,27 @@ spec:
 """
 
 
+def processor_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def prepare(folder: Path) -> str:
-    """Seconds, and the peak of the memory that no file backs: the kernel may drop the mapped cache at any time."""
+    """Processor time, and the peak of the memory that no file backs: the kernel may drop a mapped cache at will."""
     command = [sys.executable, "-m", "kubetune", "preview", str(folder / "job.yaml")]
-    environment, start, peak = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")}, time.perf_counter(), 0
+    environment, start, peak = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")}, processor_seconds(), 0
     with psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             memory = process.memory_info()
             peak = max(peak, memory.rss - memory.shared)
             time.sleep(0.02)
     assert process.returncode == 0
-    return f"{time.perf_counter() - start:.1f} s, {peak / 2**20:.0f} MiB"
+    return f"{processor_seconds() - start:.1f} s, {peak / 2**20:.0f} MiB"
 
 
 def main(source: Path) -> None:
     rows = [json.loads(line) for line in source.read_bytes().splitlines()]
     print("| Rows | First start | Second start |\n|---|---|---|")
-    for count in (1, 20_000, 200_000):
+    for count in (1, 8_000, 80_000):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "job.yaml").write_text(JOB)

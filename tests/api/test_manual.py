@@ -18,6 +18,10 @@ SPEC = crd.job_schema()["properties"]["spec"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 
 
+def anchors(text):
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)}
+
+
 def test_every_piece_of_a_spec_is_valid(tmp_path):
     blocks = [block for text in PAGES.values() for block in re.findall(r"```yaml\n(.*?)```", text, re.S)]
     pieces = [block for block in blocks if block.partition(":")[0] in SPEC["properties"]]
@@ -35,9 +39,10 @@ def test_the_readme_lists_every_page():
 
 @each_page
 def test_links_lead_somewhere(page):
-    for name, _ in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = (page.parent / name).resolve() if name else page
         assert target.exists(), name
+        assert not anchor or anchor in anchors(PAGES[target]), f"{name}#{anchor}"
 
 
 @each_page

@@ -1,6 +1,6 @@
 """The peak memory of one device, part by part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kubetune_api.spec import Spec
@@ -37,7 +37,11 @@ class Memory:
 
     def parts(self, tokens: int) -> dict[str, int]:
         """With micro-batches of this many tokens."""
-        parts = self._state() | {"activations": tokens * self.per_token, "head": self._head()}
+        parts = self._state() | {
+            "activations": tokens * self.per_token,
+            "head": self._head(),
+            "gaps": self._gaps(tokens),
+        }
         return {name: int(size) for name, size in (parts | {"runtime": _RUNTIME_BYTES[self.hardware.kind]}).items()}
 
     @property
@@ -68,8 +72,14 @@ class Memory:
             "weights": weights * (stays or split.stage < 3) + self._working_copies(),
             "gradients": 4 * share(shape.trained, 2) * (stays or split.stage < 2) + 2 * master * stays,
             "optimizer": (moments + master) * stays,
-            "checkpoint": (moments + 4 * share(shape.carried + shape.added, 1)) * on_host,
+            # The copy shrinks as it is written, while the next pass's activations grow.
+            "checkpoint": (moments + 4 * share(shape.carried + shape.added, 1)) * on_host / 2,
         }
+
+    def _gaps(self, tokens: int) -> float:
+        """What malloc keeps of recomputed activations and unpacked weights. It maps large tensors apart."""
+        recomputed = tokens * (replace(self, recompute="nothing").per_token - self.per_token)
+        return min(recomputed / 4 + self.shape.quantized * self.itemsize, 2**30) * (self.hardware.kind == "cpu")
 
     def _working_copies(self) -> float:
         """Gathered blocks, and the 16-bit copies of trained weights that the backward pass needs."""
