@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help install tools demo test e2e faults lint format generate lock
+.PHONY: help install tools demo test e2e bench faults lint format generate lock
 
 help: ## List the targets
 	@awk -F ':.*## ' 'NF == 2 { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -35,6 +35,9 @@ e2e: install ## Run the cluster tests against KUBECONFIG
 
 faults: install ## Run the slow cluster tests, which break hack/testcluster's nodes, disk and API server
 	$(BIN)/pytest -m faults tests/e2e
+
+bench: install ## Compare speed and memory with TRL, on the files in KUBETUNE_TEST_DATA
+	$(BIN)/python benchmarks/speed.py "$(KUBETUNE_TEST_DATA)"
 
 lint: install ## Check style and types
 	$(BIN)/ruff check

@@ -48,9 +48,9 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def matmul_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_flops_per_second(device: torch.device, dtype: torch.dtype, size: int | None = None) -> float:
     """The best of a few large matrix products: the limit against which utilisation is reported."""
-    size = 4096 if device.type == "cuda" else 512
+    size = size or (4096 if device.type == "cuda" else 512)
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     seconds = []
     for _ in range(4):

@@ -46,6 +46,7 @@ class Plan:
             "steps": self._work.steps,
             "parameters": self._shape.weights,
             "trainableParameters": self._shape.trained,
+            "flops": dict(zip(("perToken", "perSupervisedToken"), self._shape.flops, strict=True)),
             "strategy": choice.split.strategy,
             "shards": choice.split.shards,
             "recompute": choice.recompute,

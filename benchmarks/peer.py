@@ -1,0 +1,91 @@
+"""Trains a job with TRL, or for pretraining with the transformers Trainer, on the tokens that kubetune made of it.
+
+python benchmarks/peer.py ORDERS.json
+
+It prints a line for each step. speed.py writes the orders.
+"""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+ORDERS = json.loads(Path(sys.argv[1]).read_text())
+SPEC, PEER = ORDERS["spec"], ORDERS["peer"]
+UNSLOTH = PEER["unsloth"] and import_module("unsloth")  # It must come before the libraries that it patches.
+
+import datasets  # noqa: E402
+import peft  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+import trl  # noqa: E402
+
+
+class Report(transformers.TrainerCallback):
+    def on_log(self, _arguments: Any, state: Any, _control: Any, logs: dict[str, Any], **_: Any) -> None:
+        with suppress(KeyError):
+            print(f"\nstep {state.global_step}/", json.dumps({"loss": logs["loss"], "at": time.time()}), flush=True)
+
+
+class TokenisedPairs(trl.DPOTrainer):
+    def _prepare_dataset(self, dataset: datasets.Dataset, *_: Any) -> datasets.Dataset:
+        return dataset
+
+
+def load_model() -> Any:
+    name, adapter, in_4bit = SPEC["model"]["name"], SPEC["adapter"], SPEC["model"]["quantization"] == "nf4"
+    dtype = getattr(torch, ORDERS["dtype"]) if PEER["native_weights"] else torch.float32
+    lora = {"r": adapter["rank"], "lora_alpha": adapter.get("alpha"), "use_dora": adapter["type"] == "dora"}
+    if UNSLOTH:
+        model, _ = UNSLOTH.FastLanguageModel.from_pretrained(name, dtype=dtype, load_in_4bit=in_4bit)
+        return UNSLOTH.FastLanguageModel.get_peft_model(model, **lora, use_gradient_checkpointing=False)
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)} if in_4bit else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=ORDERS["device"], **options)
+    if adapter["type"] == "none":
+        return model
+    return peft.get_peft_model(model, peft.LoraConfig(**lora, target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
+def as_pair(row: dict[str, Any]) -> dict[str, list[int]]:
+    start = next(index for index, label in enumerate(row["labels"]) if label != -100)
+    chosen, rejected = row["input_ids"], row["rejected"]["input_ids"]
+    return {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+
+
+def main() -> None:
+    training, rows, model = SPEC["training"], ORDERS["rows"], load_model()
+    together = min(PEER["settings"].get("per_device_train_batch_size", 8), training["batchSize"])
+    settings = PEER["settings"] | {
+        "output_dir": ORDERS["output"],
+        "per_device_train_batch_size": together,
+        "gradient_accumulation_steps": training["batchSize"] // together,
+        "max_steps": training["maxSteps"],
+        "learning_rate": training["learningRate"],
+        "train_sampling_strategy": "sequential",
+        "use_cpu": ORDERS["device"] == "cpu",
+        "bf16": ORDERS["dtype"] == "bfloat16",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    kind, arguments = trl.SFTTrainer, {"max_length": None}
+    if SPEC["task"] == "pretrain":
+        kind, config = transformers.Trainer, transformers.TrainingArguments(**settings)
+    elif SPEC["task"] == "dpo":
+        kind, config, rows = TokenisedPairs, trl.DPOConfig(**settings, **arguments), list(map(as_pair, rows))
+    else:
+        config = trl.SFTConfig(**settings, **arguments)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SPEC["model"]["name"])
+    data = datasets.Dataset.from_list(rows)
+    trainer = kind(model=model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Report()])
+    trainer.train()
+    merged = trainer.model.merge_and_unload() if isinstance(trainer.model, peft.PeftModel) else trainer.model
+    merged.save_pretrained(ORDERS["output"])
+
+
+main()
