@@ -35,7 +35,7 @@ def test_an_unbroken_run_leaves_what_is_documented(unbroken):
     assert [line["step"] for line in unbroken.evaluations] == [3, 6, 9, 12]
     assert unbroken.checkpoints == [10, 12]
     assert {path.name for path in unbroken.path.glob("[!.]*")} == {
-        *("job.yaml", "run.json", "metrics.jsonl", "result.json", "checkpoints", "model", "adapter")
+        *("job.yaml", "run.json", "starts.jsonl", "metrics.jsonl", "result.json", "checkpoints", "model", "adapter")
     }
     result = unbroken.result
     assert (result["outcome"], result["steps"]) == ("Succeeded", 12)

@@ -34,12 +34,12 @@ def test_flash_attention_is_refused_without_a_gpu(this):
     assert "it needs an Ampere GPU" in this.start("--set", "runtime.attention=flash").expect(2).err
 
 
-@pytest.mark.parametrize("recompute", [False, "selective"])
 def test_validation_refuses_to_compile_under_zero_3(this):
     settings = "runtime={strategy: deepspeed, deepspeed: {stage: 3}, compile: true}"
     assert "compile: ZeRO stage 3 swaps" in Command("validate", this.path, "--set", settings).expect(2).err
 
 
+@pytest.mark.parametrize("recompute", [False, "selective"])
 def test_blocks_are_compiled_once_whatever_the_lengths(job, tiny, recompute):
     adapter = {"targetModules": ["v_proj"], "trainEmbeddings": True}
     runtime = {"microBatchTokens": 100, "gradientCheckpointing": recompute}
