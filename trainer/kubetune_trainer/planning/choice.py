@@ -59,14 +59,17 @@ def choose(manifest: Manifest, shape: Shape, hardware: Hardware, itemsize: int, 
         for split in _splits(manifest, hardware)
         for recompute in _RECOMPUTE[runtime.gradient_checkpointing]
     ]
-    needs = {id(option): sum(option.parts(least).values()) for option in options}
-    memory = next((option for option in options if needs[id(option)] <= room), options[-1])
-    spare = int(room - needs[id(memory)]) // memory.per_token
+
+    def need(option: Memory) -> int:
+        return sum(option.parts(least).values())
+
+    memory = next((option for option in options if need(option) <= room), options[-1])
+    spare = int(room - need(memory)) // memory.per_token
     tokens = runtime.micro_batch_tokens or min(least + max(0, spare), _MOST_TOKENS[hardware.kind])
     largest = max(work.longest_row, min(tokens, work.tokens_per_step // hardware.processes + work.longest_row))
 
-    whole = min(needs[id(option)] for option in options if option.split == options[0].split)
-    reason = f", since {gib(needs[id(memory)])} of each device's {gib(hardware.memory)} hold the whole model"
+    whole = min(need(option) for option in options if option.split == options[0].split)
+    reason = f", since {gib(need(memory))} of each device's {gib(hardware.memory)} hold the whole model"
     if memory.split != options[0].split or spare < 0:
         reason = f", since the whole model would need {gib(whole)} of each device's {gib(hardware.memory)}"
     flops = work.steps * work.tokens_per_step * sum(shape.flops) / hardware.processes
