@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from kubetune_api.manifest import load_manifest
 from kubetune_trainer.planning.plan import Plan, Target
 from tests.support.commands import Command
-from tests.support.jobs import write_rows
+from tests.support.jobs import labelled, write_rows
 from tests.support.models import tiny_tokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples/large"
@@ -79,6 +79,14 @@ def test_auto_compiles_a_long_run_unless_it_must_be_deterministic(plan_of, monke
     monkeypatch.setattr("shutil.which", lambda name: name)
     assert "compiled" in str(plan_of("relora-1b", 40))
     assert "compiled" not in str(plan_of("relora-1b", 40, "runtime.deterministic=true"))
+
+
+def test_a_classifiers_head_has_a_place_for_each_label(job, bert):
+    def parameters(rows):
+        return Plan(job(rows, bert, task="classify").manifest, Target()).to_dict()["parameters"]
+
+    two, three = labelled(2), labelled(5)
+    assert parameters(three) - parameters(two) == AutoConfig.from_pretrained(bert).hidden_size + 1
 
 
 def size_of(folder):

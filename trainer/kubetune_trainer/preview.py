@@ -15,19 +15,17 @@ from kubetune_api.spec.tasks import UNLEARNING
 from kubetune_api.text import printable
 from kubetune_trainer import inputs
 from kubetune_trainer.data.feed import instructed
+from kubetune_trainer.data.preparation import read_data
 from kubetune_trainer.data.rows import FORGET, RETAIN, UNTRAINED, Row, Rows
-from kubetune_trainer.data.splits import load_splits
 from kubetune_trainer.data.steps import StepPlan
 from kubetune_trainer.data.stream import Stream
-from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.tasks import TASKS
 
 
 class Preview:
     def __init__(self, manifest: Manifest) -> None:
         self._spec, task = manifest.spec, TASKS[manifest.spec.task]
-        self._encoder = task.encoder(open_base(manifest, inputs.pin(manifest)))
-        self._splits = load_splits(self._encoder)
+        self._encoder, self._splits = read_data(manifest, inputs.pin(manifest))
         if isinstance(self._splits.train, Stream):
             self._splits.train.check()
         self._labels = None if self._spec.data.streaming else task.labels(self._encoder, self._splits)

@@ -16,15 +16,13 @@ from kubetune_api.runid import run_id
 from kubetune_trainer import inputs
 from kubetune_trainer.assembly import build_learner
 from kubetune_trainer.assignment import Assignment
-from kubetune_trainer.data.encoder import Encoder
 from kubetune_trainer.data.feed import feed_of
-from kubetune_trainer.data.splits import Splits, load_splits
+from kubetune_trainer.data.preparation import prepare
 from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.export import export_run
 from kubetune_trainer.export.upload import check_destinations
 from kubetune_trainer.loop import Loop
 from kubetune_trainer.model import hardware
-from kubetune_trainer.model.variants import open_base
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.planning.work import work_of
 from kubetune_trainer.relora import Foundation
@@ -32,7 +30,6 @@ from kubetune_trainer.storage.rundir import IMAGES, METRICS, RECORD
 from kubetune_trainer.storage.saver import Saver
 from kubetune_trainer.storage.state import State
 from kubetune_trainer.storage.store import Store
-from kubetune_trainer.tasks import TASKS
 from kubetune_trainer.telemetry.console import ConsoleLog
 from kubetune_trainer.telemetry.history import History
 from kubetune_trainer.telemetry.metrics_file import MetricsFile
@@ -57,10 +54,8 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
 
     world.from_leader(lambda: check_trackers(spec.tracking))
     record = world.from_leader(lambda: _describe_run(assignment, world.device))
-    encoder, splits = world.leader_first(lambda: _read_data(assignment, record))
-    if labels := world.from_leader(lambda: TASKS[spec.task].labels(encoder, splits)):
-        record = record.model_copy(update={"labels": labels})
-    base = open_base(assignment.manifest, record) if labels else encoder.base
+    base, encoder, splits = prepare(assignment.manifest, record, world)
+    record = record.model_copy(update={"labels": base.inputs.labels})
     world.from_leader(lambda: _pin_images(assignment, splits.image_files))
     world.from_leader(lambda: check_destinations(spec.export))
 
@@ -110,11 +105,6 @@ def _describe_run(assignment: Assignment, device: torch.device) -> RunRecord:
         dtype=hardware.native_dtype(device) if manifest.spec.model.dtype == "auto" else manifest.spec.model.dtype,
         versions={name: version(name) for name in ("kubetune", "torch", "transformers", "tokenizers", "datasets")},
     )
-
-
-def _read_data(assignment: Assignment, record: RunRecord) -> tuple[Encoder, Splits]:
-    encoder = TASKS[assignment.manifest.spec.task].encoder(open_base(assignment.manifest, record))
-    return encoder, load_splits(encoder)
 
 
 def _pin_images(assignment: Assignment, digests: dict[str, str]) -> None:

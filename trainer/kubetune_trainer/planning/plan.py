@@ -7,14 +7,13 @@ import torch
 from kubetune_api.manifest import Manifest
 from kubetune_trainer import inputs
 from kubetune_trainer.adapters import Adapter
-from kubetune_trainer.data.splits import load_splits
+from kubetune_trainer.data.preparation import prepare
 from kubetune_trainer.model.hardware import Hardware, native_dtype
-from kubetune_trainer.model.variants import open_base
+from kubetune_trainer.parallel.world import World
 from kubetune_trainer.planning.choice import ADVICE, choose, gib
 from kubetune_trainer.planning.memory import OPTIMIZER_BYTES
 from kubetune_trainer.planning.shape import Shape
 from kubetune_trainer.planning.work import work_of
-from kubetune_trainer.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,8 @@ class Target:
 class Plan:
     def __init__(self, manifest: Manifest, target: Target) -> None:
         self._spec = spec = manifest.spec
-        task, pinned = TASKS[spec.task], inputs.pin(manifest)
-        encoder = task.encoder(open_base(manifest, pinned))
-        splits = load_splits(encoder)
-        base = open_base(manifest, pinned.model_copy(update={"labels": task.labels(encoder, splits)}))
+        alone = World(rank=0, size=1, device=torch.device("cpu"))
+        base, _, splits = prepare(manifest, inputs.pin(manifest), alone)
 
         self._hardware, native = _hardware(manifest, target)
         dtype = getattr(torch, native if spec.model.dtype == "auto" else spec.model.dtype)
