@@ -53,7 +53,7 @@ def read_documents(path: Path, overrides: Iterable[str] = ()) -> list[dict[str, 
     if not jobs[0].keys() & {"apiVersion", "kind", "spec"}:
         raise InputError(f"{path}: this is no {KIND}. docs/quickstart.md shows one, and {MIGRATING}")
     for override in overrides:
-        _override(jobs[0], override)
+        apply_override(jobs[0], override)
     return [jobs[0], *(document for document in documents if document is not jobs[0])]
 
 
@@ -90,7 +90,8 @@ def _read(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path}: not YAML: {error}") from None
 
 
-def _override(document: dict[str, Any], override: str) -> None:
+def apply_override(document: dict[str, Any], override: str) -> None:
+    """Change one field of a job's spec, in place."""
     field, equals, value = override.partition("=")
     if not field or not equals:
         raise InputError(f"--set {field}: expected field=value, such as training.maxSteps=5")

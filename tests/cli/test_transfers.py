@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import pytest
 
 from kubetune.cluster import agent
 from kubetune.cluster.fetching import download_run
+from kubetune.cluster.kubectl import Kubectl
 from kubetune.cluster.local_files import find_local_files
-from kubetune.cluster.submitting import upload_changes
+from kubetune.cluster.submitting import Submission, upload_changes
 from kubetune.cluster.volume import Volume
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.manifest import manifest_of
@@ -82,6 +84,17 @@ def test_an_image_that_could_not_be_reached_on_the_volume_is_refused(tmp_path):
     write(tmp_path, {"job/train.jsonl": '{"image": "../a.png"}', "a.png": ""})
     with pytest.raises(InputError, match=r"train\.jsonl names the image \.\./a\.png"):
         local_files(tmp_path / "job")
+
+
+def test_a_manifest_is_read_once_so_it_may_come_from_a_pipe(tmp_path):
+    (rows,) = write(tmp_path, {"rows.jsonl": ""}).values()
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe:
+        json.dump(manifest(data={"train": [{"path": str(rows)}]}), pipe)
+    with os.fdopen(reading):
+        submission = Submission(Kubectl(), Path(f"/dev/fd/{reading}"), ["data.train[0].maxRows=5"], [])
+    assert submission._job["spec"]["data"]["train"] == [{"path": f"uploads{rows}", "maxRows": 5}]
+    assert submission._spec.data.train[0].path == f"uploads{rows}"
 
 
 def test_a_file_is_replaced_only_until_a_run_has_trained_on_it(tmp_path):

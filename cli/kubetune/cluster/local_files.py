@@ -35,9 +35,9 @@ class LocalFiles:
 
 def find_local_files(manifest: Manifest, also: Iterable[str]) -> LocalFiles:
     """A path from the manifest's folder is the same path from the volume's root, so the run id stays."""
-    found, data = LocalFiles(), data_paths(manifest)
+    found, models, data = LocalFiles(), model_names(manifest), data_paths(manifest)
     config = manifest.spec.runtime.deepspeed.config
-    for name, path in (model_names(manifest) | data | ({"runtime.deepspeed.config": config} if config else {})).items():
+    for name, path in (models | data | ({"runtime.deepspeed.config": config} if config else {})).items():
         if path.startswith(S3) or _is_in_the_pod(manifest, path):
             continue
         if files := _matching(manifest, path):
@@ -46,7 +46,7 @@ def find_local_files(manifest: Manifest, also: Iterable[str]) -> LocalFiles:
                 found.moved[name] = remote
             if name in data and manifest.spec.task in IMAGE_TASKS:
                 found.files |= {image: file for rows in files.items() for image, file in _images_of(*rows)}
-        elif (name not in model_names(manifest) or is_a_path(name, path)) and not path.startswith("/"):
+        elif (name not in models or is_a_path(name, path)) and not path.startswith("/"):
             found.absent[name] = path
     for path in also:
         if not (files := _matching(manifest, path)):

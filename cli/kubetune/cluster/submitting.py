@@ -13,7 +13,7 @@ from kubetune.cluster.screen import say
 from kubetune.cluster.volume import Volume, mounted
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.job import BASE_DIR_ANNOTATION
-from kubetune_api.manifest import manifest_of, read_documents
+from kubetune_api.manifest import apply_override, manifest_of, read_documents
 from kubetune_api.runid import run_id
 from kubetune_operator import storage
 from kubetune_operator.identity import Identity
@@ -24,10 +24,14 @@ _SECONDS_FOR_THE_OPERATOR = 60
 
 class Submission:
     def __init__(self, kubectl: Kubectl, path: Path, overrides: Sequence[str], include: Sequence[str]) -> None:
-        self._local = find_local_files(manifest_of(path, read_documents(path, overrides)[0]), include)
-        moves = [f"{field}={json.dumps(place, ensure_ascii=False)}" for field, place in self._local.moved.items()]
-        self._job, *self._others = read_documents(path, [*overrides, *moves])
-        manifest, metadata = manifest_of(path, self._job), self._job["metadata"]
+        self._job, *self._others = read_documents(path, overrides)
+        manifest = manifest_of(path, self._job)
+        self._local = find_local_files(manifest, include)
+        if self._local.moved:  # Other paths make another run.
+            for field, place in self._local.moved.items():
+                apply_override(self._job, f"{field}={json.dumps(place, ensure_ascii=False)}")
+            manifest = manifest_of(path, self._job)
+        metadata = self._job["metadata"]
         (metadata.get("annotations") or {}).pop(BASE_DIR_ANNOTATION, None)
         self.name, self._spec = manifest.name, manifest.spec
         self.kubectl = replace(kubectl, namespace=kubectl.namespace or metadata.get("namespace"))
