@@ -86,6 +86,13 @@ def test_an_image_that_could_not_be_reached_on_the_volume_is_refused(tmp_path):
         local_files(tmp_path / "job")
 
 
+def test_a_json_array_on_one_line_may_be_longer_than_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("kubetune_trainer.data.files.MAX_ROW_CHARACTERS", 100)
+    rows = [{"prompt": "What?", "completion": "That."}] * 10 + [{"image": "a.png"}]
+    files = write(tmp_path, {"rows.json": json.dumps(rows), "a.png": ""})
+    assert local_files(tmp_path, data={"train": [{"path": "rows.json"}]}).files == files
+
+
 def test_a_manifest_is_read_once_so_it_may_come_from_a_pipe(tmp_path):
     (rows,) = write(tmp_path, {"rows.jsonl": ""}).values()
     reading, writing = os.pipe()

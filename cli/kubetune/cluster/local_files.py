@@ -14,7 +14,7 @@ from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec.cluster import WORKSPACE
 from kubetune_api.spec.tasks import IMAGE_TASKS
-from kubetune_trainer.data.files import Place, read_lines
+from kubetune_trainer.data.files import Place, is_json_array, read_lines
 from kubetune_trainer.data.locations import S3, Local, matches
 from kubetune_trainer.inputs import data_paths, is_a_path, model_names
 
@@ -77,8 +77,11 @@ def _matching(manifest: Manifest, pattern: str) -> dict[str, Path]:
 
 def _images_of(name: str, rows: Path) -> Iterator[tuple[str, Path]]:
     """Any cell that is the path of an image. Which columns hold images, only the trainer and its model can tell."""
-    lines = (line for _, line in read_lines(Local(name, rows), Place()) if _IMAGE_SUFFIX.search(line))
-    for cell in (cell for line in lines for cell in _cells(line)) if _TEXT.search(name) else ():
+    if not _TEXT.search(name):
+        return
+    file = Local(name, rows)
+    lines = read_lines(file, Place(), limited=not is_json_array(file))  # An array may have all its rows on one line.
+    for cell in (cell for _, line in lines if _IMAGE_SUFFIX.search(line) for cell in _cells(line)):
         is_image = _IMAGE_SUFFIX.fullmatch(PurePosixPath(cell).suffix)
         if is_image and os.path.isfile(rows.parent / cell):  # noqa: PTH113 (pathlib's raises on a long name)
             remote = posixpath.normpath(posixpath.join(posixpath.dirname(name), cell))

@@ -127,12 +127,12 @@ def read_parallel(source: Location, target: Location, start: Place) -> Iterator[
         yield left[0]._replace(target_offset=right[0].offset), row
 
 
-def read_lines(file: Location, start: Place) -> Iterator[tuple[Place, str]]:
-    """Whatever ends a line in the file, a line feed ends it here."""
+def read_lines(file: Location, start: Place, limited: bool = True) -> Iterator[tuple[Place, str]]:
+    """Whatever ends a line in the file, a line feed ends it here. If `limited`, it is no longer than a row may be."""
     number, offset, _ = start
     with _open(file, offset) as text:
-        while line := text.readline(MAX_ROW_CHARACTERS + 1):
-            if len(line) > MAX_ROW_CHARACTERS:
+        while line := text.readline(MAX_ROW_CHARACTERS + 1 if limited else -1):
+            if limited and len(line) > MAX_ROW_CHARACTERS:
                 raise InputError(f"{file.name}, line {number}: {TOO_LONG}")
             try:
                 size = len(line.encode())
