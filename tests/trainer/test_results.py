@@ -4,10 +4,12 @@ import shutil
 import signal
 import textwrap
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import yaml
 
+from kubetune_trainer import generation
 from tests.support.commands import Command
 from tests.support.encoders import picture
 from tests.support.faults import MidStep, power_cut
@@ -88,6 +90,12 @@ def test_generate_prompts_as_training_did_from_a_model_an_adapter_or_a_checkpoin
     assert command.out == "no\n"
     assert "the model of step 40" in command.err
     assert "takes no images" in Command("generate", run.path, "One?", "--image", run / "job.yaml").expect(2).err
+
+
+def test_generate_gives_the_jobs_instruction_from_inside_the_model_folder(run, monkeypatch):
+    monkeypatch.setattr(generation, "_generate", lambda _, tokenizer, row, __: tokenizer.decode(row["input_ids"][0]))
+    monkeypatch.chdir(run / "model")
+    assert "Answer.\n\n## Details\nTwo?" in generation.answer(Path(), generation.Request("Two?"))
 
 
 def test_generate_classifies_and_sees(job, bert, vlm, tmp_path):

@@ -52,10 +52,7 @@ class Request:
 def answer(path: Path, request: Request) -> str:
     """`path` is a run directory, or a folder that was exported from one."""
     if (path / CONFIG_NAME).exists() or (path / RECORD).exists():
-        run = RunDirectory(path.parent)
-        return _answer(
-            path, load_manifest(run / JOB) if path.name in (MODEL, ADAPTER) and run.record() else None, request
-        )
+        return _answer(path, _job_that_exported(path.absolute()), request)
     run = RunDirectory(path)
     run.begun()
     manifest = load_manifest(run / JOB)
@@ -66,6 +63,12 @@ def answer(path: Path, request: Request) -> str:
     with tempfile.TemporaryDirectory(prefix="kubetune-") as scratch:
         log.info("The run is not finished. This is the model of step %d", export_checkpoint(run, None, Path(scratch)))
         return _answer(Path(scratch), manifest, request)
+
+
+def _job_that_exported(folder: Path) -> Manifest | None:
+    """It is known only while the folder lies in its run directory."""
+    run = RunDirectory(folder.parent)
+    return load_manifest(run / JOB) if folder.name in (MODEL, ADAPTER) and run.record() else None
 
 
 def _answer(folder: Path, manifest: Manifest | None, request: Request) -> str:
