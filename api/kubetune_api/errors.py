@@ -38,7 +38,7 @@ class DivergedError(KubetuneError):
 
 
 class UnreachableError(KubetuneError):
-    """The Hub did not answer. It may do so later."""
+    """The Hub, an object store or a cluster did not answer. It may do so later."""
 
     reason = "Unreachable"
 

@@ -151,9 +151,8 @@ def _node_holding(kubectl: Kubectl, claim: Object) -> str | None:
     """A claim that is not shared can be mounted on only one node at a time."""
     if "ReadWriteMany" in claim["spec"]["accessModes"]:
         return None
-    for pod in json.loads(kubectl.run("get", "pods", "--field-selector=status.phase=Running", "--output=json"))[
-        "items"
-    ]:
+    running = json.loads(kubectl.run("get", "pods", "--field-selector=status.phase=Running", "--output=json"))
+    for pod in running["items"]:
         claims = (volume.get("persistentVolumeClaim", {}).get("claimName") for volume in pod["spec"].get("volumes", ()))
         if claim["metadata"]["name"] in claims:
             return str(pod["spec"]["nodeName"])

@@ -27,11 +27,11 @@ class Saver:
         """It returns once the state is copied. The checkpoint before must have `finished`."""
         assert self._pending is None
         start, files, history = time.monotonic(), state.copy(), state.history
-        standing, paused = (history.step, snapshot, history.kept_step), time.monotonic() - start
+        step, best, paused = history.step, history.kept_step, time.monotonic() - start
 
         def write() -> Checkpointed:
-            size = self._write(files, *standing)
-            saved = Saved(step=standing[0], path=str(self._store.directory.checkpoint(standing[0])))
+            size = self._write(files, step, snapshot, best)
+            saved = Saved(step=step, path=str(self._store.directory.checkpoint(step)))
             return Checkpointed(saved, time.monotonic() - start, paused, size)
 
         self._pending = self._thread.submit(write)

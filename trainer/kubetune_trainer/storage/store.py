@@ -57,10 +57,12 @@ class Store:
         return None, None
 
     def _damage(self, step: int) -> str | None:
-        damage, best = find_damage(self.directory, self.run_id, step), best_behind(self.directory, step)
-        if not damage and best not in (None, step) and (damage := find_damage(self.directory, self.run_id, best or 0)):
+        if damage := find_damage(self.directory, self.run_id, step):
+            return damage
+        best = best_behind(self.directory, step)
+        if best is not None and best != step and (damage := find_damage(self.directory, self.run_id, best)):
             return f"in its best checkpoint, of step {best}, {damage}"
-        return damage
+        return None
 
     def _collect(self, in_use: int | None = None) -> None:
         """Checkpoints go first, so that none is ever left without its snapshot."""

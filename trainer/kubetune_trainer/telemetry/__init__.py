@@ -1,1 +1,1 @@
-"""What a run tells the outside: the log, the console and Prometheus."""
+"""What a run tells the outside: the log, the console, metrics.jsonl, Prometheus and the trackers."""
