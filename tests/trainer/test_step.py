@@ -11,7 +11,7 @@ from kubetune_api.errors import InputError
 from kubetune_trainer.adapters.layer import Start
 from kubetune_trainer.adapters.lora import LoraLinear
 from kubetune_trainer.data.rows import Row
-from kubetune_trainer.model import head
+from kubetune_trainer.model import cross_entropy
 from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.tasks.sft import NextTokenLoss
 from tests.support.jobs import GRADIENT_STEP, sums
@@ -134,9 +134,9 @@ def test_a_window_that_the_model_does_not_pass_to_its_attention_still_applies(tm
 def test_the_head_sees_only_supervised_positions_a_chunk_at_a_time(job, tiny, monkeypatch):
     this, decoder, seen = job(), decoder_of(tiny()), []
     rows, _ = this.encoded()
-    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 7 * decoder.head.layer.out_features)
+    monkeypatch.setitem(cross_entropy.LOGITS_PER_CHUNK, "cpu", 7 * decoder.head.layer.out_features)
     monkeypatch.setattr(
-        head, "linear", lambda x, *weights: seen.append(len(x)) or torch.nn.functional.linear(x, *weights)
+        cross_entropy, "linear", lambda x, *weights: seen.append(len(x)) or torch.nn.functional.linear(x, *weights)
     )
     supervised = sum(int((row.labels != -100).sum()) for row in rows)
     NextTokenLoss(this.base).loss(decoder, rows, torch.full([len(rows)], 1 / supervised))[0].backward()

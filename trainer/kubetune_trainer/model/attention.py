@@ -33,29 +33,43 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if unusual := [name for name in ("softcap", "s_aux", "position_bias") if extras.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unusual[0]}")
-    window, device, dtype = attention_mask, query.device, value.dtype
+    window, dtype, sharing = attention_mask, value.dtype, layout.sharing
+    working_type = torch.float32 if query.is_cpu else dtype  # the CPU's bfloat16 kernel is the slower one
+    tensors = [tensor.to(working_type) for tensor in (query, key, value)]
+    if sharing:
+        tensors = [tensor.transpose(1, 2).index_select(1, sharing.sources).transpose(1, 2) for tensor in tensors]
     if layout.flash and not (alibi or dropout):
-        return _attend_all(query.to(dtype), key.to(dtype), value, layout, window, scaling), None
-    working_type = torch.float32 if device.type == "cpu" else dtype  # the CPU's bfloat16 kernel is the slower one
-    parts = (tensor.to(working_type).split(layout.lengths, dim=2) for tensor in (query, key, value))
+        output = _attend_all(tensors, layout, window, scaling)
+    else:
+        with torch.autocast(query.device.type, enabled=False):
+            output = _attend_each(module, tensors, layout, alibi, window, dropout, scaling).to(dtype)
+    return output.index_select(1, sharing.kept) if sharing else output, None
+
+
+def _attend_each(
+    module: nn.Module,
+    tensors: list[Tensor],
+    layout: Layout,
+    alibi: Alibi | None,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
+    parts = (tensor.split(layout.lengths, dim=2) for tensor in tensors)
     alibis = alibi.split(layout.lengths) if alibi else [None] * len(layout.lengths)
     outputs = []
-    with torch.autocast(device.type, enabled=False):
-        for q, k, v, own_alibi, seed in zip(*parts, alibis, layout.seeds, strict=True):
-            if dropout:
-                seed_device(device, seed, "attention", getattr(module, "layer_idx", 0))
-            if own_alibi:
-                output = own_alibi.attend(q, k, v, None, dropout, scaling)
-            else:
-                output = _attend_row(q, k, v, window, dropout, scaling)
-            outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(dtype), None
+    for q, k, v, own, seed in zip(*parts, alibis, layout.seeds, strict=True):
+        if dropout:
+            seed_device(q.device, seed, "attention", getattr(module, "layer_idx", 0))
+        output = own.attend(q, k, v, None, dropout, scale) if own else _attend_row(q, k, v, window, dropout, scale)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1)
 
 
-def _attend_all(q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None, scale: float | None) -> Tensor:
+def _attend_all(tensors: list[Tensor], layout: Layout, window: int | None, scale: float | None) -> Tensor:
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in tensors)  # [tokens, heads, width]
     if layout.bounds is None:
         layout.bounds = upload(torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32), q.device)
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))  # [tokens, heads, width]
     rows = (layout.bounds, layout.bounds, max(layout.lengths), max(layout.lengths))
     reach = (-1 if window is None else window - 1, 0)
     output: Any = varlen_attn(q, k, v, *rows, scale=scale, window_size=reach, enable_gqa=k.shape[1] != q.shape[1])

@@ -24,7 +24,7 @@ class Classifier(Network):
         self._layout.padded = True
         self._extras: dict[str, Any] = {}
         use_row_dropout(model, self._layout)
-        if self._probe_dropout() and not self._try_own_attention():
+        if self._probe_dropout().on_others and not self._try_own_attention():
             self._dropout_spans_rows = True
             log.info("Each row has a forward pass to itself, because this model's dropout cannot be drawn row by row")
 
@@ -44,7 +44,7 @@ class Classifier(Network):
         try:
             self.model.set_attn_implementation(PADDED_ATTENTION)
             self._extras = {"layout": self._layout}
-            if not self._probe_dropout():
+            if not self._probe_dropout().on_others:
                 return True
         except Exception as error:  # Model code that does not expect our attention fails in any way it likes.
             log.debug("The model does not take padded attention: %s", error)

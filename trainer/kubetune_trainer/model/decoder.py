@@ -16,6 +16,8 @@ from kubetune_trainer.model.dropout import use_row_dropout
 from kubetune_trainer.model.head import Head
 from kubetune_trainer.model.network import Network, distance
 from kubetune_trainer.model.placement import upload
+from kubetune_trainer.model.positions.modeling_positioned_llama import PositionedLlamaConfig
+from kubetune_trainer.model.prefixes import Sharing, distinct_tokens
 from kubetune_trainer.model.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Decoder(Network):
     def __init__(self, model: Any, dtype: torch.dtype, vision: Vision | None = None, attention: str = "auto") -> None:
         super().__init__(model, dtype, attention)
         self._vision, self._stock_attention = vision, model.config._attn_implementation
+        self._shares_prefixes, self._is_random = False, True
         with self._autocast():
             self.head = Head(model, dtype)
         self._choose_attention(attention)
@@ -37,8 +40,11 @@ class Decoder(Network):
             return
         if not self.padded:
             use_row_dropout(model, self._layout)
-        has_plain_dropout = self.padded and any(isinstance(part, nn.Dropout) and part.p for part in model.modules())
-        self._dropout_spans_rows = has_plain_dropout or self._probe_dropout()
+        has_dropout = any(isinstance(part, nn.Dropout) and part.p for part in model.modules())
+        effect = self._probe_dropout()
+        self._dropout_spans_rows = (self.padded and has_dropout) or effect.on_others
+        self._is_random = has_dropout or effect.on_itself
+        self._shares_prefixes = not self.padded and self._try_sharing()
         if self._dropout_spans_rows:
             log.info("Each row has a forward pass to itself, because this model's dropout cannot be drawn row by row")
 
@@ -88,14 +94,21 @@ class Decoder(Network):
                 self._layout.lengths = [len(rows[0].input_ids)]
             real = np.arange(max(self._layout.lengths)) < np.array(lengths)[:, None]
             return self._run(**self._stock_inputs(rows))[self.tensor(np.flatnonzero(real))]
-        input_ids = self.tensor(np.concatenate([row.input_ids for row in rows]))[None]
-        return self._run(
+        tokens = np.concatenate([row.input_ids for row in rows])
+        positions = np.concatenate([np.arange(length) for length in self._layout.lengths])
+        may_share = self._shares_prefixes and not (self.model.training and self._is_random)
+        if may_share and (distinct := distinct_tokens([row.input_ids for row in rows])):
+            tokens, positions = tokens[distinct[0]], positions[distinct[0]]
+            self._layout.sharing = Sharing(*map(self.tensor, distinct))
+        input_ids = self.tensor(tokens)[None]
+        hidden = self._run(
             input_ids=input_ids,
-            position_ids=self.tensor(np.concatenate([np.arange(length) for length in self._layout.lengths]))[None],
+            position_ids=self.tensor(positions)[None],
             # With no mask, transformers would wait for the device to tell it whether there are several rows.
             attention_mask=torch.ones_like(input_ids),
             layout=self._layout,
         )
+        return hidden.index_select(0, self._layout.sharing.sources) if self._layout.sharing else hidden
 
     def _stock_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         seen = self._vision.inputs(rows[0]) if self._vision else {}
@@ -157,3 +170,14 @@ class Decoder(Network):
         self.model.set_attn_implementation(self._stock_attention)
         self.padded = True
         return obstacle
+
+    @torch.no_grad()
+    def _try_sharing(self) -> bool:
+        """Whether rows give the same when their common beginning is computed once."""
+        if isinstance(self.model.config, PositionedLlamaConfig):  # It works its positions out from the tokens in a row.
+            return False
+        self.set_training(False)
+        first, *endings = self._probe_tokens()
+        rows = [Row(ids, ids) for ids in (np.concatenate([first, ending]) for ending in endings)]
+        expected, self._shares_prefixes = self.hidden_states(rows), True
+        return distance(self.hidden_states(rows)[-4:], expected[-4:]) < self._tolerance

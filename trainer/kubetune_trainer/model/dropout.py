@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from kubetune_trainer.model.prefixes import Sharing
 from kubetune_trainer.seeding import derive_seed
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,6 +30,8 @@ class Layout:
     """Whether one kernel attends to all the rows."""
     bounds: Tensor | None = None
     """For that kernel: where each row starts, and where the last one ends."""
+    sharing: Sharing | None = None
+    """Where rows begin alike. It is never used together with dropout."""
     names: dict[nn.Module, str] = field(default_factory=dict)
 
     def parts(self, flat: Tensor) -> Sequence[Tensor]:

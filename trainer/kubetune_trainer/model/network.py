@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,13 @@ from kubetune_trainer.model.blocks import recompute
 from kubetune_trainer.model.dropout import Layout, seed_device
 from kubetune_trainer.model.placement import upload
 from kubetune_trainer.model.positions.scaling import forget_earlier_lengths, longest_unscaled
+
+
+class SeedEffect(NamedTuple):
+    """Where a row's seed has any."""
+
+    on_itself: bool
+    on_others: bool
 
 
 class Network(ABC):
@@ -53,7 +60,7 @@ class Network(ABC):
         if len(rows) > 1 and (self._affect_each_other(rows) or (self.in_lockstep and self.may_part_rows)):
             return torch.cat([self._outputs([row]) for row in rows])
         self._layout.lengths, self._layout.seeds = [len(row.input_ids) for row in rows], [row.seed for row in rows]
-        self._layout.bounds = None
+        self._layout.bounds = self._layout.sharing = None
         seed_device(self.device, rows[0].seed)  # for any draw that is not made row by row
         with self._autocast():
             return self._forward(rows)
@@ -75,14 +82,14 @@ class Network(ABC):
         return np.split(np.arange(1, 13) * (self.model.config.get_text_config().vocab_size // 16), 3)
 
     @torch.no_grad()
-    def _probe_dropout(self) -> bool:
-        """Whether one row's seed has any effect on another row."""
+    def _probe_dropout(self) -> SeedEffect:
         ids = self._probe_tokens()[0]
         self.set_training(True)
         both, new_first, new_last = (
             self._outputs([Row(ids, ids, seed) for seed in seeds]).chunk(2) for seeds in ((0, 1), (2, 1), (0, 2))
         )
-        return max(distance(both[1], new_first[1]), distance(both[0], new_last[0])) > 1e-3
+        on_others = max(distance(both[1], new_first[1]), distance(both[0], new_last[0]))
+        return SeedEffect(not torch.equal(both[0], new_first[0]), on_others > 1e-3)
 
 
 def distance(one: Tensor, other: Tensor) -> float:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kubetune_api.spec import Spec
+from kubetune_trainer.model.cross_entropy import LOGITS_PER_CHUNK
 from kubetune_trainer.model.hardware import Hardware
-from kubetune_trainer.model.head import LOGITS_PER_CHUNK
 from kubetune_trainer.planning.shape import Shape
 
 Recompute = Literal["nothing", "feed-forward", "blocks"]

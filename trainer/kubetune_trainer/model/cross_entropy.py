@@ -1,0 +1,119 @@
+"""A linear head and its cross-entropy as one operation. Only the logits of a chunk of positions exist at any time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output."""
+
+    scale: float
+    cap: float | None
+
+    def __call__(self, output: Tensor) -> Tensor:
+        logits = output if self.scale == 1 else output * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def backward_(self, slopes: Tensor, logits: Tensor) -> Tensor:
+        """From a gradient by the logits to the gradient by the output, in place."""
+        slopes = slopes if self.cap is None else slopes.mul_(1 - (logits / self.cap).square_())
+        return slopes if self.scale == 1 else slopes.mul_(self.scale)
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """Its `inputs` are the hidden states, the head's weight, and its bias if it has one."""
+
+    targets: Tensor
+    transform: LogitTransform
+    dtype: torch.dtype
+    smoothing: float = 0.0
+
+    def total(self, *inputs: Tensor) -> Tensor:
+        return self._losses(inputs, summed=True).sum()
+
+    def each(self, *inputs: Tensor) -> Tensor:
+        return self._losses(inputs, summed=False)
+
+    def _losses(self, inputs: tuple[Tensor, ...], summed: bool) -> Tensor:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            losses: Tensor = _Losses.apply(self, summed, *inputs)
+            return losses
+        return torch.cat([self._of_chunk(part, logits.log_softmax(1)) for part, logits in self._chunks(*inputs)])
+
+    def with_gradients(self, inputs: list[Tensor], wanted: list[bool], factors: Tensor | None = None) -> list[Any]:
+        """The losses, and then each input's gradient, or None, for their sum with these factors."""
+        inputs = [tensor.to(self.dtype) for tensor in inputs]
+        hidden, weight, *_ = inputs
+        gradients = [
+            torch.zeros_like(t, dtype=torch.float32) if w else None for t, w in zip(inputs, wanted, strict=True)
+        ]
+        by_hidden, by_weight, by_bias, *_ = *gradients, None
+        losses = []
+        for part, logits in self._chunks(*inputs):
+            logs = logits.log_softmax(1)
+            losses.append(self._of_chunk(part, logs))
+            slopes = self.transform.backward_(self._slopes_(part, logs), logits)
+            slopes = (slopes if factors is None else slopes.mul_(factors[part, None])).to(self.dtype)
+            if by_hidden is not None:
+                by_hidden[part] = slopes @ weight
+            if by_weight is not None and self.dtype == torch.float32:
+                by_weight.addmm_(slopes.T, hidden[part])
+            elif by_weight is not None:
+                by_weight += slopes.T @ hidden[part]
+            if by_bias is not None:
+                by_bias += slopes.sum(0)
+        return [torch.cat(losses), *gradients]
+
+    def _chunks(self, *inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        hidden, *weights = (tensor.to(self.dtype) for tensor in inputs)
+        size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weights[0]))
+        for start in range(0, max(1, len(hidden)), size):
+            part = slice(start, start + size)
+            yield part, self.transform(linear(hidden[part], *weights).float())
+
+    def _of_chunk(self, part: slice, logs: Tensor) -> Tensor:
+        losses = -logs.gather(1, self.targets[part, None])[:, 0]
+        return losses.lerp(-logs.mean(1), self.smoothing) if self.smoothing else losses
+
+    def _slopes_(self, part: slice, logs: Tensor) -> Tensor:
+        """Turn log-probabilities into each loss's gradient by its logits: the probabilities less the wanted ones."""
+        slopes, targets = logs.exp_(), self.targets[part, None]
+        slopes.scatter_(1, targets, slopes.gather(1, targets) - (1 - self.smoothing))
+        return slopes.sub_(self.smoothing / slopes.shape[1]) if self.smoothing else slopes
+
+
+class _Losses(torch.autograd.Function):
+    """Takes the gradients on the way forward, so that no logits are kept or made again.
+
+    A position's gradient can be scaled afterwards. That of the head's own weights is a sum over the positions, so
+    where their factors differ it has to wait for the backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: CrossEntropy, summed: bool, *inputs: Tensor) -> Tensor:
+        ctx.loss, ctx.wanted = loss, list(ctx.needs_input_grad[2:])
+        ctx.waits = not summed and any(ctx.wanted[1:])
+        if ctx.waits:
+            ctx.save_for_backward(*inputs)
+            return loss.each(*inputs)
+        losses, *gradients = loss.with_gradients(list(inputs), ctx.wanted)
+        ctx.save_for_backward(*gradients)
+        return cast(Tensor, losses)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (factors,) = upstream
+        if ctx.waits:
+            return None, None, *ctx.loss.with_gradients(ctx.saved_tensors, ctx.wanted, factors)[1:]
+        by_hidden, *others = ctx.saved_tensors
+        by_hidden = None if by_hidden is None else by_hidden * factors[:, None]
+        return None, None, by_hidden, *(None if other is None else other * factors[:1].sum() for other in others)

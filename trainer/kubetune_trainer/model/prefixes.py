@@ -1,0 +1,36 @@
+"""Rows that begin alike, such as the two sides of a pair or rows with one system prompt, share that beginning's work.
+
+In a causal model a token's state follows from the tokens before it. So the model runs on each distinct beginning once,
+and only attention sees the rows whole.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from torch import Tensor
+
+from kubetune_trainer.data.rows import Integers
+
+_LEAST_SAVING = 0.05  # Copying tokens out and back costs about half as much.
+
+
+@dataclass(frozen=True)
+class Sharing:
+    kept: Tensor
+    """The tokens that are computed, by their place in the rows laid end to end."""
+    sources: Tensor
+    """For every token of the rows, which of the computed ones it is."""
+
+
+def distinct_tokens(rows: Sequence[Integers]) -> tuple[Integers, Integers] | None:
+    """What `Sharing` holds, or None if too little is shared to repay it."""
+    places = np.split(np.arange(sum(map(len, rows))), np.cumsum([len(row) for row in rows[:-1]], dtype=int))
+    order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes())
+    for before, row in pairwise(order):  # No earlier row has more in common with it.
+        most = min(len(rows[before]), len(rows[row]))
+        common = np.append(rows[before][:most] == rows[row][:most], False).argmin()
+        places[row][:common] = places[before][:common]
+    kept, sources = np.unique(np.concatenate(places), return_inverse=True)
+    return (kept, sources) if len(kept) <= (1 - _LEAST_SAVING) * len(sources) else None
