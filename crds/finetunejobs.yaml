@@ -1466,6 +1466,10 @@ spec:
                 - rule: self.podAnnotations.all(key, !key.startsWith('kubetune.io/'))
                   message: keys that start with kubetune.io/ are the operator's
                   fieldPath: .podAnnotations
+                - rule: '!(''container.apparmor.security.beta.kubernetes.io/pytorch'' in self.podAnnotations) || self.podAnnotations[''container.apparmor.security.beta.kubernetes.io/pytorch'']
+                    != ''unconfined'''
+                  message: the restricted Pod Security level does not let AppArmor be turned off
+                  fieldPath: .podAnnotations
                 - rule: self.volumeMounts.all(mount, self.volumes.exists(volume, volume.name == mount.name))
                   message: every mount must name one of cluster.volumes
                   fieldPath: .volumeMounts
@@ -1531,8 +1535,9 @@ spec:
                       at its root.
                     type: object
                     x-kubernetes-validations:
-                    - rule: '!has(self.claimName) || self.size == ''100Gi'' && !has(self.storageClassName) && !self.deleteWithJob'
-                      message: size, storageClassName and deleteWithJob apply only to a new claim
+                    - rule: '!has(self.claimName) || self.size == ''100Gi'' && !has(self.storageClassName) && !has(self.accessMode)
+                        && !self.deleteWithJob'
+                      message: size, storageClassName, accessMode and deleteWithJob apply only to a new claim
                       fieldPath: .claimName
                     default:
                       size: 100Gi
@@ -1556,6 +1561,12 @@ spec:
                         type: string
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      accessMode:
+                        description: 'For a job of one node that may get more. Default: ReadWriteMany only if the job starts
+                          with several.'
+                        type: string
+                        enum:
+                        - ReadWriteMany
                       deleteWithJob:
                         description: Delete the new claim, and the model on it, when the job is deleted.
                         type: boolean

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from http import HTTPStatus
 
 import aiohttp
 import kopf
@@ -20,6 +22,8 @@ from kubetune_operator.settings import Settings
 from kubetune_operator.warning_events import Warnings
 from kubetune_operator.workqueue import WorkQueue
 
+_SECONDS_BETWEEN_KNOCKS = 15
+
 
 def run(settings: Settings, *, host: str, metrics_port: int, health_port: int) -> None:
     """Serve until SIGTERM or SIGINT."""
@@ -35,19 +39,19 @@ def run(settings: Settings, *, host: str, metrics_port: int, health_port: int) -
 async def _serve(settings: Settings, host: str, metrics_port: int, health_port: int) -> None:
     http = aiohttp.ClientSession(auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar())
     async with http, connect() as kube:
-        for namespace in settings.namespaces or (None,):
-            await _check_installation(kube, namespace)
+        served = await _served(kube, settings.namespaces)
         metrics, warnings = Metrics(), Warnings()
         start_http_server(metrics_port, host, metrics.registry)
         queue = WorkQueue(Reconciler(kube, Observer(kube, http, warnings), settings, metrics), metrics)
-        scope = ", ".join(sorted(settings.namespaces)) or "every namespace"
+        scope = ", ".join(sorted(served)) or "every namespace"
         logging.info("watching FineTuneJobs in %s; the default trainer is %s", scope, settings.trainer_image)
         try:
             await kopf.operator(
                 registry=handlers.registry(queue, warnings),
                 settings=handlers.watch_settings(),
-                clusterwide=not settings.namespaces,
-                namespaces=settings.namespaces,
+                clusterwide=not served,
+                namespaces=served,
+                stop_flag=asyncio.create_task(_until_any_opens(kube, settings.namespaces - served)),
                 standalone=True,
                 liveness_endpoint=f"http://{host}:{health_port}/healthz",
             )
@@ -55,11 +59,34 @@ async def _serve(settings: Settings, host: str, metrics_port: int, health_port: 
             await queue.close()
 
 
-async def _check_installation(kube: Kube, namespace: str | None) -> None:
+async def _served(kube: Kube, namespaces: frozenset[str]) -> frozenset[str]:
+    """A namespace that is deleted takes the operator's Role with it. That must not stop the jobs of the others."""
+    refusals = {namespace: await _refusal(kube, namespace) for namespace in namespaces or (None,)}
+    if all(refusals.values()):
+        raise KubetuneError(f"cannot list FineTuneJobs: {next(iter(refusals.values()))}")
+    for namespace, refusal in refusals.items():
+        if refusal:
+            logging.warning("leaving out namespace %s until it is open to the operator: %s", namespace, refusal)
+    return frozenset(namespace for namespace in namespaces if not refusals[namespace])
+
+
+async def _until_any_opens(kube: Kube, namespaces: frozenset[str]) -> None:
+    """The operator then exits, and its next start serves that namespace too."""
+    while True:
+        await asyncio.sleep(_SECONDS_BETWEEN_KNOCKS)
+        with suppress(KubetuneError):
+            if not all([await _refusal(kube, namespace) for namespace in namespaces]):
+                return
+
+
+async def _refusal(kube: Kube, namespace: str | None) -> str | None:
     """kopf looks for the CRD once. Without it the operator would seem healthy and do nothing."""
     try:
         installed = await kube.find(FINETUNEJOBS, namespace, UID_LABEL, cached=True) is not None
     except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
+            return str(error)
         raise KubetuneError(f"cannot list FineTuneJobs: {error}") from None
     if not installed:
         raise KubetuneError("the cluster has no FineTuneJob CRD: install the chart, or apply crds/")
+    return None

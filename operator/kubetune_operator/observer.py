@@ -15,7 +15,7 @@ import aiohttp
 from kubetune_api.records import REPORT_PATH, TRAINER_PORT, Report
 from kubetune_operator import storage, untrusted
 from kubetune_operator.backends import BACKENDS
-from kubetune_operator.identity import UID_LABEL
+from kubetune_operator.identity import NAME_ANNOTATION, NAME_LABEL, UID_LABEL, Identity
 from kubetune_operator.kube import Kube
 from kubetune_operator.observation import Job, Observation, Pod, Workload
 from kubetune_operator.resources import CLAIMS, FINETUNEJOBS, PODS, Key, Object, Resource
@@ -77,6 +77,8 @@ class Observer:
         claim = await self._kube.get(CLAIMS, namespace, storage.claim_name(job.identity, job.cluster))
         uids = [child.uid for child in children] + [pod.uid for pod in pods]
         uids += [claim["metadata"]["uid"]] if claim else []
+        if is_new and claim:
+            pods = await self._namesakes(job.identity)
         seen = Observation(
             job=job,
             backends=frozenset(backend.name for backend, listed in found.items() if listed is not None),
@@ -90,6 +92,11 @@ class Observer:
             report=await self._report(job, pods),
         )
         return Sight(stored, seen, exact or is_new, time.monotonic())
+
+    async def _namesakes(self, job: Identity) -> tuple[Pod, ...]:
+        """The pods of a deleted job of this name. They may still be saving to the same run directory."""
+        found = await self._kube.find(PODS, job.namespace, f"{NAME_LABEL}={job.labels[NAME_LABEL]}", cached=True) or ()
+        return tuple(Pod.of(p) for p in found if p["metadata"].get("annotations", {}).get(NAME_ANNOTATION) == job.name)
 
     async def _report(self, job: Job, pods: tuple[Pod, ...]) -> Report | None:
         first = next((pod for pod in pods if (pod.attempt, pod.node) == (job.status.attempt, 0)), None)

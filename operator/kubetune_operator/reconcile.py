@@ -26,6 +26,7 @@ _REFUSALS: dict[int, str] = {
     HTTPStatus.FORBIDDEN: "Forbidden",  # a quota, perhaps, so it is tried again
     HTTPStatus.NOT_FOUND: "NotFound",
     HTTPStatus.CONFLICT: "NameTaken",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "ServerError",  # as when an admission webhook does not answer
 }
 
 

@@ -31,6 +31,9 @@ def obstacle(job: Identity, cluster: ClusterSpec, claim: Object | None) -> Why |
     if storage.storage_class_name not in (None, claim["spec"].get("storageClassName")):
         message = f"Claim {name} exists with another class. Delete it, or correct cluster.storage.storageClassName."
         return Why("ClaimConflict", message)
+    if storage.access_mode not in (None, *claim["spec"]["accessModes"]):
+        message = f"Claim {name} exists with another access mode. Delete it, or correct cluster.storage.accessMode."
+        return Why("ClaimConflict", message)
     if cluster.nodes > 1 and "ReadWriteMany" not in claim["spec"]["accessModes"]:
         message = f"Claim {name} is not ReadWriteMany. Name one that is in cluster.storage.claimName, or use one node."
         return Why("ClaimNotShared", message)
@@ -45,13 +48,14 @@ def provide(job: Identity, cluster: ClusterSpec, claim: Object | None) -> Iterat
     if claim is None:
         owners = [job.reference] if storage.delete_with_job else []
         # The default class of most clusters serves one node only.
-        spec = {"accessModes": ["ReadWriteMany" if cluster.nodes > 1 else "ReadWriteOnce"], "resources": resources}
+        mode = storage.access_mode or ("ReadWriteMany" if cluster.nodes > 1 else "ReadWriteOnce")
+        spec = {"accessModes": [mode], "resources": resources}
         if storage.storage_class_name:
             spec["storageClassName"] = storage.storage_class_name
         yield Create(
             CLAIMS, CLAIMS.new({"name": job.claim_name, "labels": MANAGED, "ownerReferences": owners}, spec=spec)
         )
-    elif quantity(claim["spec"]["resources"]["requests"]["storage"]) < quantity(storage.size):
+    elif _can_grow(claim) and quantity(claim["spec"]["resources"]["requests"]["storage"]) < quantity(storage.size):
         yield Patch(CLAIMS, job.claim_name, {"spec": {"resources": resources}})
 
 
@@ -63,6 +67,11 @@ def follow_delete_with_job(job: Identity, cluster: ClusterSpec, claim: Object | 
     if cluster.storage.delete_with_job != (others != _owners(claim)):
         owners = [*others, job.reference] if cluster.storage.delete_with_job else others
         yield Patch(CLAIMS, job.claim_name, {"metadata": {"ownerReferences": owners}})
+
+
+def _can_grow(claim: Object) -> bool:
+    """Kubernetes refuses to resize a claim that is not bound yet."""
+    return bool(claim.get("status", {}).get("phase") != "Pending")
 
 
 def _owners(claim: Object) -> list[Object]:

@@ -131,3 +131,21 @@ def test_an_upgrade_to_another_crd_one_namespace_and_network_policies(operator, 
                 other.kubectl("get", "ftj", account)
     finally:
         operator.install()
+
+
+def test_a_served_namespace_that_is_deleted_holds_up_no_other_and_can_come_back(operator, namespace, submit):
+    name = f"{namespace.name}-brief"
+    scope = f"--set=operator.namespaces={{{namespace.name},{name}}}"
+    try:
+        with restricted_namespace(name):
+            operator.install(scope)
+        namespace.kubectl("wait", "namespace", name, "--for=delete", "--timeout=120s")
+        operator.scale(0)
+        operator.scale(1)
+        submit("undisturbed", suspend=True).until_phase("Suspended")
+        with restricted_namespace(name) as back:
+            operator.install(scope)
+            back.apply(manifest("late", suspend=True))
+            FineTuneJob(back, "late").until_phase("Suspended")
+    finally:
+        operator.install()

@@ -123,3 +123,14 @@ def test_a_queue_admits_evicts_and_admits_again(backend, submit):
     admit(True)
     status = job.until_phase("Running")
     assert (status["attempt"], status["restarts"], status["child"]["uid"]) == (1, 0, child["metadata"]["uid"])
+
+
+def test_a_job_that_is_deleted_and_applied_again_waits_for_its_old_pod(submit, namespace):
+    cluster = {"backend": "job", "nodeSelector": {"pool": "absent"}}
+    job = submit("twice", cluster=cluster)
+    job.until_reason("Unschedulable")
+    (old,) = job.pod_names()
+    namespace.kubectl("delete", "ftj", job.name, "--cascade=orphan")
+    assert old in submit("twice", cluster=cluster).until_reason("Stopping")
+    namespace.kubectl("delete", "jobs", f"--selector=kubetune.io/job={job.name}")
+    job.until_reason("Unschedulable")

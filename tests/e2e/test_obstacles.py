@@ -51,3 +51,23 @@ def test_a_quota_holds_a_job_until_it_is_lifted(submit, namespace, limit, backen
     finally:
         namespace.kubectl("delete", "quota", "none")
     assert job.until_phase("Running")["attempt"] == 1
+
+
+def test_a_webhook_that_is_down_holds_a_job_until_it_is_gone(submit, namespace):
+    webhook = {
+        "name": "down.example.com",
+        "clientConfig": {"service": {"namespace": namespace.name, "name": "absent"}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
+        "rules": [{"operations": ["CREATE"], "apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs"]}],
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
+    namespace.apply(kind | {"metadata": {"name": namespace.name}, "webhooks": [webhook]})
+    try:
+        job = submit("unheard", cluster={"backend": "job", "nodeSelector": {"pool": "absent"}})
+        assert 'webhook "down.example.com"' in job.until_reason("ServerError")
+    finally:
+        namespace.kubectl("delete", kind["kind"], namespace.name)
+    job.until_reason("Unschedulable")
+    assert job.status["attempt"] == 1

@@ -201,6 +201,7 @@ LOSSES = {
     "no result": (lambda w: w.exit(w.pod(1), 139), "Crashed", 1),
     "out of memory": (lambda w: w.exit(w.pod(1), 137, kubelet="OOMKilled"), "OOMKilled", 1),
     "not admitted": (lambda w: w.pod(1).update(status={"phase": "Failed", "reason": "OutOfcpu"}), "OutOfcpu", 1),
+    "over its disk limit": (lambda w: w.exit(w.pod(1), 75, "Interrupted", kubelet="Evicted"), "Evicted", 1),
     "hung": (lambda w: w.exit(w.pod(1), 1, "Stalled"), "Stalled", 1),
     "disk full": (lambda w: w.exit(w.pod(1), 1, "DiskFull"), "DiskFull", 1),
     "peers lost": (lambda w: w.exit(w.pod(1), 1, "PeerLost"), "PeerLost", 1),
@@ -292,6 +293,13 @@ def test_disruptions_are_free(world):
         world.delete(world.pod(0), "PreemptionByScheduler")
         world.settle()
     assert (world.status.phase, world.status.restarts) == ("Running", 5)
+
+
+def test_an_eviction_does_not_cost_the_logs_of_the_failure_before_it(world):
+    crash(world)
+    for pod in world.running():
+        world.delete(pod, "EvictionByEvictionAPI")
+    assert (world.settle().settle().status.attempt, list(world.children)) == (3, world.created[::2])
 
 
 def test_only_the_last_failure_is_kept_for_its_logs(world):
@@ -403,6 +411,19 @@ def test_delete_with_job_can_be_changed_after_the_job_has_finished():
 def test_the_claim_grows_and_never_shrinks(world, size, expected):
     world.edit(cluster={"storage": {"size": size}})
     assert world.settle().claim["spec"]["resources"]["requests"]["storage"] == expected
+
+
+def test_a_claim_that_is_not_bound_yet_is_not_resized(world):
+    world.claim["status"] = {"phase": "Pending"}
+    world.edit(cluster={"storage": {"size": "1Ti"}})
+    assert world.settle().claim["spec"]["resources"]["requests"]["storage"] == "100Gi"
+
+
+@pytest.mark.parametrize(("storage", "reason"), [({}, "ClaimNotShared"), ({"accessMode": "ReadWriteMany"}, "Running")])
+def test_one_node_can_become_several_on_a_claim_that_was_made_for_that(storage, reason):
+    world = World(cluster={"nodes": 1, "storage": storage}).settle()
+    world.edit(cluster={"nodes": 2})
+    assert world.settle().ready.reason == reason
 
 
 def test_a_job_lets_go_of_a_deleted_claim_and_starts_afresh(world):

@@ -52,6 +52,13 @@ def test_the_deadline_spans_attempts_and_saves_first(world):
     assert world.settle().status.phase == "Running"
 
 
+def test_a_job_that_ran_out_of_time_waiting_for_another_claim_stays_failed(world):
+    world.edit(cluster={"activeDeadlineSeconds": 5, "storage": {"claimName": "absent"}})
+    world.claim = None
+    world.settle().wait(5)
+    assert world.settle().outlook == ("Failed", "DeadlineExceeded")
+
+
 def test_the_deadline_bounds_a_wait_for_an_obstacle():
     world = World(cluster={"activeDeadlineSeconds": 5, "storage": {"claimName": "absent"}}).settle()
     world.wait(5)

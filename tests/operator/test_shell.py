@@ -14,6 +14,7 @@ from kubernetes.aio import client
 
 from kubetune_api.status import Status
 from kubetune_operator import kube
+from kubetune_operator.handlers import watch_settings
 from kubetune_operator.identity import Identity
 from kubetune_operator.metrics import Metrics
 from kubetune_operator.observer import ask
@@ -87,6 +88,11 @@ def test_a_call_to_an_api_server_that_has_gone_silent_ends(monkeypatch):
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert isinstance(asyncio.run(scenario(silent.getsockname()[1])), TimeoutError)
+
+
+def test_a_watch_that_has_gone_silent_is_given_up_soon_after_the_server_would_have_ended_it():
+    watching = watch_settings().watching
+    assert 0 < watching.server_timeout < watching.client_timeout < 1.5 * watching.server_timeout
 
 
 def test_the_queue_retries_and_loses_no_wake():

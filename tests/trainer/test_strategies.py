@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.encoders import illustrated, save_text_encoder
-from tests.support.faults import MidStep, NanLoss, kill_this_process, power_cut, terminate_this_process
+from tests.support.faults import MidStep, NanLoss, SmallDevice, kill_this_process, power_cut, terminate_this_process
 from tests.support.jobs import Job, labelled, pairs, sums, to_forget
 from tests.support.nodes import start_nodes
 from tests.support.reference import assert_same_figures
@@ -145,3 +145,12 @@ def test_in_bfloat16_a_split_run_stays_close_and_its_failures_are_named(job, str
     this.start(*under(strategy, 2), fault=MidStep(3, kill_this_process, rank=1)).expect(1)
     assert this.run_at().result["reason"] == "Crashed"
     assert this.run(*under(strategy, 2)).column("loss") == pytest.approx(this.run(output="1").column("loss"), abs=0.02)
+
+
+def test_out_of_device_memory_the_next_attempt_halves_the_micro_batch(plain):
+    job, expected = plain("lora")
+    options = (*under("fsdp", 2, "runtime.microBatchTokens=200"),)
+    small = functools.partial(job.start, *options, output="small", fault=SmallDevice(70))
+    assert "The next start takes" in small().expect(1).err
+    assert "An earlier attempt ran out of device memory" in small().expect(0).err
+    assert_same_run(job.run_at("small"), expected)

@@ -20,6 +20,7 @@ from kubetune_trainer.planning.shape import Shape
 from kubetune_trainer.relora import Foundation
 from kubetune_trainer.scaling import LossScale
 from kubetune_trainer.schedule import Schedule
+from kubetune_trainer.storage.limits import TokenLimit
 from kubetune_trainer.tasks import TASKS
 from kubetune_trainer.telemetry.plan import log_plan
 
@@ -52,7 +53,10 @@ def build_learner(
     network.recompute(recomputed)
 
     # Rows that take a pass each must come one at a time, or the processes' passes would not match.
-    tokens = 1 if strategy.in_lockstep and network.may_part_rows else choice.micro_batch_tokens
+    planned = 1 if strategy.in_lockstep and network.may_part_rows else choice.micro_batch_tokens
+    limit = TokenLimit(foundation.directory, f"{choice} {hardware}")
+    if (tokens := world.from_leader(lambda: limit.applied_to(planned))) < planned:
+        log.info("An earlier attempt ran out of device memory, so micro-batches have %d tokens", tokens)
     learner = Learner(
         training=spec.training,
         world=world,
@@ -61,7 +65,7 @@ def build_learner(
         strategy=strategy,
         schedule=Schedule(spec, work.steps),
         scale=LossScale(dtype),
-        dealer=Dealer(world, spec.training.seed, network.padded, tokens, strategy.in_lockstep),
+        dealer=Dealer(world, spec.training.seed, network.padded, tokens, strategy.in_lockstep, limit),
     )
     return learner, shape
 

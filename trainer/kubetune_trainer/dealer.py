@@ -16,6 +16,7 @@ from kubetune_trainer.liveness import beat
 from kubetune_trainer.model.placement import upload
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.seeding import derive_seed
+from kubetune_trainer.storage.limits import TokenLimit
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ Work = Callable[[Sequence[Row], Tensor], Tensor]
 
 
 class DeviceMemoryError(KubetuneError):
-    """No smaller micro-batch can be tried."""
+    """This attempt can try no smaller micro-batch."""
 
     reason = "OutOfMemory"
 
@@ -36,6 +37,7 @@ class Dealer:
     padded: bool
     micro_batch_tokens: int
     in_lockstep: bool
+    limit: TokenLimit
 
     def deal(
         self,
@@ -82,6 +84,7 @@ class Dealer:
             ) from None
         half = (max(lengths) * len(lengths) if self.padded else sum(lengths)) // 2
         if self.in_lockstep:  # The other processes are inside a pass, which cannot be taken back.
-            raise DeviceMemoryError(f"out of device memory. Set runtime.microBatchTokens to {half}") from None
+            self.limit.lower_to(half)
+            raise DeviceMemoryError(f"out of device memory. The next start takes {half:,} tokens at a time") from None
         self.micro_batch_tokens = half
         log.warning("Out of device memory; going on with micro-batches of %d tokens", half)

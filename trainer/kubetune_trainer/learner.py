@@ -15,13 +15,11 @@ from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.data.rows import Row, Rows
 from kubetune_trainer.dealer import Dealer
-from kubetune_trainer.model.decoder import Decoder
 from kubetune_trainer.model.network import Network
 from kubetune_trainer.parallel.strategy import Strategy
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.scaling import LossScale
 from kubetune_trainer.schedule import Schedule
-from kubetune_trainer.tasks.likelihood import log_probabilities
 from kubetune_trainer.tasks.objective import Objective
 
 
@@ -39,7 +37,7 @@ class Learner:
     def take_step(self, step: int, rows: Rows) -> StepRecord:
         """One update from `rows`, which are those of all processes together."""
         start, strategy, rate = time.perf_counter(), self.strategy, self.schedule.rate(step)
-        self.network.set_training(self.objective.reference is None)
+        self.network.set_training(self.objective.has_dropout)
 
         def learn_from(batch: Sequence[Row], weights: Tensor) -> Tensor:
             loss, scores = strategy.run(lambda: self.objective.loss(self.network, batch, weights))
@@ -102,14 +100,11 @@ class Learner:
         """Before the first step: take the objective's reference, if it has one. It pauses after each piece of work."""
         if (reference := self.objective.reference) is None:
             return
-        decoder = self.network
-        assert isinstance(decoder, Decoder)
-        decoder.set_training(False)
+        self.network.set_training(False)
 
         @torch.no_grad()
         def measure(batch: Sequence[Row], _: Tensor) -> Tensor:
-            sides = [side for row in batch for side in row.sides]
-            return self.strategy.run(lambda: log_probabilities(decoder, sides)).view(len(batch), -1)
+            return self.strategy.run(lambda: reference.measure(self.network, batch))
 
         for rows in batches:
             if new := [row for row in map(rows.read, range(len(rows))) if reference.lacks(row)]:

@@ -17,6 +17,7 @@ from kubetune_trainer.model.tensors import require_finite
 from kubetune_trainer.parallel.strategy import Strategy
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.storage.pieces import Pieces
+from kubetune_trainer.storage.rundir import RunDirectory
 from kubetune_trainer.storage.seal import visible
 from kubetune_trainer.storage.store import Store
 
@@ -30,6 +31,10 @@ class Foundation:
         if snapshot is None and base.needs_first_snapshot:
             world.from_leader(lambda: store.save_snapshot(0, lambda folder: base.save(folder, base.load())))
             self.snapshot = 0
+
+    @property
+    def directory(self) -> RunDirectory:
+        return self._store.directory
 
     @property
     def saved(self) -> Saved | None:

@@ -27,6 +27,7 @@ Labels = Annotated[
 Id = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Native = dict[str, Any]
 """A piece of a pod in Kubernetes' own schema. The API server checks it when the pods are created."""
+_APPARMOR = "container.apparmor.security.beta.kubernetes.io/pytorch"
 
 Quantity = Annotated[
     int | str,
@@ -48,15 +49,18 @@ class Storage(Section):
     """The least size of the new claim. Raising it expands the claim."""
     storage_class_name: ObjectName | None = None
     """The class of the new claim. Several nodes need one that offers ReadWriteMany. Default: the cluster's."""
+    access_mode: Literal["ReadWriteMany"] | None = None
+    """For a job of one node that may get more. Default: ReadWriteMany only if the job starts with several."""
     delete_with_job: bool = False
     """Delete the new claim, and the model on it, when the job is deleted."""
 
     rules = (
         Rule(
             "claimName",
-            "size, storageClassName and deleteWithJob apply only to a new claim",
-            "!has(self.claimName) || self.size == '100Gi' && !has(self.storageClassName) && !self.deleteWithJob",
-            lambda s: not s.claim_name or (s.size, s.storage_class_name, s.delete_with_job) == ("100Gi", None, False),
+            "size, storageClassName, accessMode and deleteWithJob apply only to a new claim",
+            "!has(self.claimName)"
+            " || self.size == '100Gi' && !has(self.storageClassName) && !has(self.accessMode) && !self.deleteWithJob",
+            lambda s: not s.claim_name or s.model_dump(exclude_defaults=True).keys() == {"claimName"},
         ),
     )
 
@@ -238,6 +242,12 @@ class ClusterSpec(Section):
             "keys that start with kubetune.io/ are the operator's",
             "self.podAnnotations.all(key, !key.startsWith('kubetune.io/'))",
             lambda c: not any(key.startswith("kubetune.io/") for key in c.pod_annotations),
+        ),
+        Rule(
+            "podAnnotations",
+            "the restricted Pod Security level does not let AppArmor be turned off",
+            f"!('{_APPARMOR}' in self.podAnnotations) || self.podAnnotations['{_APPARMOR}'] != 'unconfined'",
+            lambda c: c.pod_annotations.get(_APPARMOR) != "unconfined",
         ),
         Rule(
             "volumeMounts",

@@ -51,10 +51,12 @@ def decide(seen: Observation, settings: Settings, now: datetime) -> Decision:
 
 
 def _tidy(draft: Draft) -> None:
-    """Remove the attempts that are over, but for the latest and the last one lost: their logs may be wanted."""
+    """Remove the attempts that are over, but for the latest and the last lost one that still has logs."""
     record, failure, attempt = draft.status.child, draft.status.last_failure, draft.status.attempt
     over = attempt if record and record.stopped else attempt - 1
-    kept = [attempt, failure.attempt if failure else None]
+    with_logs = {pod.attempt for pod in draft.seen.pods if pod.exit and not pod.deadline}
+    lost = with_logs & {child.attempt for child in draft.seen.children if failure and child.attempt <= failure.attempt}
+    kept = [attempt, max(lost, default=None)]
     if storage.is_going(draft.seen.claim) and not draft.status.completion_time:
         kept = []  # even a pod that has ended holds its claim, and the next attempt waits for a new one
     stale = [

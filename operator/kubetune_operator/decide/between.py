@@ -50,7 +50,8 @@ def _turn_to(draft: Draft, spec: Spec) -> None:
     """Forget what an edit has made untrue."""
     status, record = draft.status, draft.status.child
     moved = record and record.claim_name != storage.claim_name(draft.job, draft.cluster)
-    if status.run_id != run_id(spec) or moved:
+    is_edited = status.observed_generation != draft.seen.job.generation
+    if status.run_id != run_id(spec) or (moved and (is_edited or status.phase != "Failed")):
         draft.set(run_id=run_id(spec), progress=None, checkpoint=None, snapshot=None, model=None)
         draft.set(start_time=None, completion_time=None, failures=0)
         if status.start_time:
@@ -58,7 +59,7 @@ def _turn_to(draft: Draft, spec: Spec) -> None:
     elif status.model:
         if record and record.export_hash != export_hash(spec):
             draft.set(model=None, completion_time=None)
-    elif status.phase == "Failed" and status.observed_generation != draft.seen.job.generation:
+    elif status.phase == "Failed" and is_edited:
         draft.set(failures=0, completion_time=None)
 
 

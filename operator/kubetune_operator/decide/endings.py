@@ -90,10 +90,14 @@ def _last_words(pod: Pod, ended: Exit) -> Iterator[_Evidence]:
     if ended.why.reason == "OOMKilled":
         advice = "Raise cluster.resources.limits.memory, or lower runtime.microBatchTokens."
         yield "Fault", "OOMKilled", f"Pod {pod.name} ran out of memory. {advice}"
+    elif ended.why.reason == "Evicted":  # for a limit of its own: the node's troubles come as disruptions
+        advice = "Raise cluster.resources.limits.ephemeral-storage, or the volume's sizeLimit."
+        yield "Fault", "Evicted", f"Pod {pod.name}: {ended.why.message.rstrip('. ')}. {advice}"
     elif result and result.reason in (PeerLostError.reason, StalledError.reason):  # either may be a dead node's doing
         yield "Symptom", result.reason, f"Pod {pod.name}: {result.message}"
     elif result and result.reason == DiskFullError.reason:
-        yield "Fault", result.reason, f"Pod {pod.name}: {result.message}. Raising cluster.storage.size adds room."
+        advice = "Or expand the claim: with cluster.storage.size, unless you made it yourself."
+        yield "Fault", result.reason, f"Pod {pod.name}: {result.message}. {advice}"
     elif result and result.outcome == "Failed":
         yield "Fault", result.reason, f"Pod {pod.name}: {result.message}"
     elif pod.deadline and ended.code in (None, ExitCode.INTERRUPTED, _SIGKILL, _SIGTERM):

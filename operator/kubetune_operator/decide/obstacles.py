@@ -12,11 +12,15 @@ from kubetune_operator.observation import INVALID, Pod, Why
 _ADVICE = {
     "CreateContainerConfigError": "Create what is missing, or correct cluster.env and cluster.envFrom.",
     "FailedAttachVolume": "A ReadWriteOnce volume stays with a lost node until Kubernetes detaches it.",
+    "FailedCreatePodSandBox": "The node cannot set up the pod's network or runtime: tell the cluster's administrator.",
     "FailedMount": "Create what is missing, or correct cluster.volumes.",
     "Forbidden": "The job starts by itself once the quota or policy allows it.",
     "ImagePullBackOff": "Check cluster.image and cluster.imagePullSecrets.",
     "InvalidImageName": "Correct cluster.image.",
+    "NameTaken": "Delete the object that has this name: it is not this job's.",
+    "NotFound": "The job starts by itself once what is missing is back.",
     "ProvisioningFailed": "Check cluster.storage.storageClassName. Several nodes need a class with ReadWriteMany.",
+    "ServerError": "If it names a webhook, bring its controller back. For Kubeflow's, cluster.backend: job also works.",
     "Unschedulable": "Wait for room, or change cluster.gpusPerNode, .resources, .nodeSelector or .tolerations.",
 }
 # Each try has a pod of another name, which would make every one of them look like news.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubetune_api.manifest import Manifest
+from kubetune_api.spec.runtime import ENGINE_RULES
 from kubetune_trainer.model.hardware import Hardware
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.planning.memory import Memory, Recompute, Split
@@ -96,7 +97,8 @@ def _splits(manifest: Manifest, hardware: Hardware) -> Iterator[Split]:
         yield Split(strategy, hardware.processes, zero["stage"], offloads)
     if strategy in ("auto", "ddp"):
         yield Split("ddp")
-    can_split = spec.model.quantization == "none" and spec.training.optimizer != "adamw8bit" and hardware.processes > 1
+    under_fsdp = spec.model_copy(update={"runtime": spec.runtime.model_copy(update={"strategy": "fsdp"})})
+    can_split = hardware.processes > 1 and all(rule.holds(under_fsdp) for rule in ENGINE_RULES)
     if strategy == "fsdp" or (strategy == "auto" and can_split):
         if 1 < hardware.per_node < hardware.processes:
             yield Split("fsdp", hardware.per_node, 3)

@@ -29,10 +29,10 @@ T = TypeVar("T")
 
 JOB, RECORD, METRICS, RESULT = "job.yaml", "run.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, SNAPSHOTS, MODEL, ADAPTER = "checkpoints", "snapshots", "model", "adapter"
-IMAGES, STARTS, TRACKING = "image-hashes.json", "starts.jsonl", "tracking"
+IMAGES, LIMITS, STARTS, TRACKING = "image-hashes.json", ".limits", "starts.jsonl", "tracking"
 
 # In the order of removal: whatever a crash leaves of it is still a consistent run.
-_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, STARTS, TRACKING, IMAGES, RECORD, JOB)
+_CONTENTS = (RESULT, MODEL, ADAPTER, CHECKPOINTS, SNAPSHOTS, METRICS, STARTS, TRACKING, LIMITS, IMAGES, RECORD, JOB)
 _MOST_NAMED = 5
 
 

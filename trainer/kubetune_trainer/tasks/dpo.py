@@ -16,11 +16,12 @@ from kubetune_trainer.tasks.reference import Reference
 
 
 class PreferenceLoss(Objective[Decoder]):
-    reference: Reference
+    reference: Reference[Decoder]
+    has_dropout = False  # It would add noise to a small difference from the reference.
 
     def __init__(self, base: Base) -> None:
         super().__init__(base)
-        self.reference = Reference()
+        self.reference = Reference(log_probabilities)
 
     def weights(self, rows: Rows) -> Floats:
         return np.full(len(rows), 1 / len(rows))

@@ -18,8 +18,9 @@ Floats = NDArray[np.float64]
 
 
 class Objective(ABC, Generic[N]):
-    reference: Reference | None = None
-    """Where the loss compares the model with its starting self. Such a model trains with dropout off."""
+    reference: Reference[N] | None = None
+    """Where the loss compares the model with its starting self."""
+    has_dropout = True
 
     def __init__(self, base: Base) -> None:
         self.training = base.manifest.spec.training

@@ -5,7 +5,9 @@ merge or resume can change them.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 from safetensors.torch import load_file, save
@@ -14,16 +16,22 @@ from torch import Tensor
 from kubetune_trainer.data.rows import Row
 from kubetune_trainer.model.placement import upload
 
+N = TypeVar("N")
 _FILE = "reference.safetensors"
 
 
-class Reference:
-    def __init__(self, is_needed: Callable[[Row], bool] = lambda _: True) -> None:
-        self._is_needed = is_needed
-        self._known: dict[int, float] = {}
+@dataclass
+class Reference(Generic[N]):
+    of_sides: Callable[[N, Sequence[Row]], Tensor]
+    is_needed: Callable[[Row], bool] = lambda _: True
+    _known: dict[int, float] = field(default_factory=dict)
+
+    def measure(self, network: N, rows: Sequence[Row]) -> Tensor:
+        """[rows, sides]"""
+        return self.of_sides(network, [side for row in rows for side in row.sides]).view(len(rows), -1)
 
     def lacks(self, row: Row) -> bool:
-        return self._is_needed(row) and any(side.key not in self._known for side in row.sides)
+        return self.is_needed(row) and any(side.key not in self._known for side in row.sides)
 
     def note(self, row: Row, values: Sequence[float]) -> None:
         for side, value in zip(row.sides, values, strict=False):
@@ -31,7 +39,7 @@ class Reference:
 
     def of(self, sides: Sequence[Row], device: torch.device) -> Tensor:
         """Zero where none is needed."""
-        values = [self._known[side.key] if self._is_needed(side) else 0.0 for side in sides]
+        values = [self._known[side.key] if self.is_needed(side) else 0.0 for side in sides]
         return upload(torch.tensor(values, dtype=torch.float64), device)
 
     def files(self) -> dict[str, bytes]:

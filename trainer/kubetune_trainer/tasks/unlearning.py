@@ -45,11 +45,12 @@ class GradientAscent(Objective[Decoder]):
 class NegativePreference(GradientAscent):
     """The forget term is DPO's with no chosen side. It has a floor, and fades once a row is forgotten."""
 
-    reference: Reference
+    reference: Reference[Decoder]
+    has_dropout = False  # It would add noise to a small difference from the reference.
 
     def __init__(self, base: Base) -> None:
         super().__init__(base)
-        self.reference = Reference(lambda row: row.group != RETAIN)
+        self.reference = Reference(log_probabilities, lambda row: row.group != RETAIN)
 
     def _forget_units(self, tokens: Any) -> int:
         return len(tokens)
