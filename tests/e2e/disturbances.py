@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from tests.e2e.cluster import FineTuneJob, Volume, eventually, run
 from tests.e2e.installation import OPERATOR_IMAGE, RESTRICTED_CONTAINER, RESTRICTED_POD, TESTCLUSTER, Operator, shared
@@ -115,7 +116,9 @@ def _attempt(pod):
 
 
 def _may_write(pod):
-    """A pod on a node that is lost shows as not ready. It is the fence that stops that one."""
+    """A pod on a node that is lost shows as not ready, or outlasts its grace period. The fence stops that one."""
+    if (deadline := pod["metadata"].get("deletionTimestamp")) and datetime.fromisoformat(deadline) < datetime.now(UTC):
+        return False
     return any((c["type"], c["status"]) == ("Ready", "True") for c in pod["status"].get("conditions", ()))
 
 

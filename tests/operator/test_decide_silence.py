@@ -25,6 +25,15 @@ def test_a_lost_node_is_not_waited_for_and_costs_nothing(world, peer_says):
     assert world.settle().status == status, "what it says when it comes back changes nothing"
 
 
+def test_a_lost_node_is_not_taken_for_the_deletion_that_comes_before_kubernetes_notices(world):
+    lost = world.pod(0)
+    world.exit(world.pod(1), 1, "PeerLost")
+    world.run_controller()
+    world.reconcile()
+    world.lose_node(lost)
+    assert world.settle().status.restarts_by_reason == {"NodeLost": 1}
+
+
 def test_a_hang_is_not_taken_for_the_deletion_that_follows_it(world):
     world.exit(world.pod(1), 1, "Stalled")
     world.run_controller()

@@ -64,9 +64,12 @@ def find_ending(
 
 
 def _weight(evidence: _Evidence) -> tuple[int, bool]:
-    """The least is the weightiest. A node that gave up on a hang knows more than one that only saw it go."""
+    """The least is the weightiest.
+
+    A node that gave up on a hang knows more than one that only saw it go. A dead node explains the deletion of its pod.
+    """
     cause, reason, _ = evidence
-    return get_args(Cause).index(cause), reason != StalledError.reason
+    return get_args(Cause).index(cause), reason not in (StalledError.reason, "NodeLost")
 
 
 def _testimony(pod: Pod, run_dir: str, now: datetime) -> Iterator[_Evidence]:
