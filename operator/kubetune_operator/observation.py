@@ -101,6 +101,8 @@ class Exit:
     """In the kubelet's words."""
     result: Result | None = None
     """In the trainer's."""
+    in_phase: bool = True
+    """Whether the pod's phase says so too, which takes the kubelet a moment longer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,12 +174,13 @@ class Observation:
 
 
 def _exit(status: Object, terminated: Object | None) -> Exit | None:
+    in_phase = status.get("phase") in ("Succeeded", "Failed")
     # The pod's own reason, such as Evicted, says more than its container's.
     if terminated:
         result = untrusted.result(terminated.get("message", ""))
         why = _why(status if "reason" in status else terminated)
-        return Exit(code=terminated["exitCode"], why=why, result=result)
-    return Exit(code=None, why=_why(status)) if status.get("phase") in ("Succeeded", "Failed") else None
+        return Exit(code=terminated["exitCode"], why=why, result=result, in_phase=in_phase)
+    return Exit(code=None, why=_why(status)) if in_phase else None
 
 
 def _conditions(thing: Object, status: str) -> dict[str, Why]:

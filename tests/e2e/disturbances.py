@@ -186,8 +186,10 @@ def crash(scene):
 
 @_disturbance("Stalled", charged=True)
 def stopped_process(scene):
+    attempt = scene.job.status["attempt"]
     scene.shell(scene.pod(1), "kill -STOP $2")
     yield
+    assert scene.job.pod_names(attempt), "no log of the hang is left"
 
 
 @_disturbance("Stalled", charged=True)
@@ -262,8 +264,9 @@ def two_operators(scene):
         scene.operator.scale(1)
 
 
-@_disturbance("Crashed", charged=True)
+@_disturbance("Crashed", "PeerLost", "PodDeleted", charged=True)
 def api_outage(scene):
+    """The child's controller may hear of one pod first, and delete the other before it has told its story."""
     scene.shell(scene.pod(1), "(sleep 2; kill -KILL $2) >/dev/null 2>&1 &")
     run(TESTCLUSTER, "stop-api")
     time.sleep(15)

@@ -45,6 +45,12 @@ def test_a_frozen_peer_gets_no_grace(world):
     assert Delete(PODS, world.pod(0)["metadata"]["name"], grace_seconds=5) in world.reconcile().actions
 
 
+def test_the_peer_is_left_until_the_pod_that_gave_up_is_safe_from_its_controller(world):
+    world.exit(world.pod(1), 1, "Stalled")
+    world.pod(1)["status"]["phase"] = "Running"
+    assert world.reconcile().actions == ()
+
+
 def test_a_pod_that_freezes_whole_is_ended_by_the_operator():
     world = World(cluster={"nodes": 1}, runtime={"stallTimeoutSeconds": 60}).settle()
     world.wait(3600)

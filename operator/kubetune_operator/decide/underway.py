@@ -109,7 +109,8 @@ def _wind_up(draft: Draft, ending: Ending) -> bool:
     untold = [pod for pod in running if pod.deadline is None]
     if draft.child and draft.is_spent(draft.child) and not untold:
         return not running
-    if ending.reason == StalledError.reason:
+    if ending.reason == StalledError.reason and all(pod.exit.in_phase for pod in draft.pods if pod.exit):
+        # Any sooner, and the controller would take the pod with the stacks in its log for running, and delete it too.
         # With one node hung the others cannot save, and one that is frozen would use up its whole grace period.
         # For a pod that its controller has already deleted it is too late: the kubelet keeps to the first period.
         draft.actions += [Delete(PODS, pod.name, _HUNG_GRACE_SECONDS) for pod in untold]
