@@ -28,6 +28,7 @@ from tests.operator.manifests import manifest
 NAMESPACE, ACCOUNT = Namespace("default"), "kubetune-operator"
 VERBS = {"reads": ["get", "list"], "writes": ["create", "update", "patch", "delete"]}
 CLIENTS = 4
+CONTROL_PLANE = ("kube-apiserver", "etcd", "kube-controller-manager", "kube-scheduler")
 LOG = Path("runs/scale-operator.log")
 
 
@@ -41,8 +42,10 @@ def main() -> None:
     until_established(FINETUNEJOB_CRD)
     count_requests()
     with operator() as process:
-        seconds = time_to_children(arguments.jobs)
+        used, seconds = processor_seconds(process), time_to_children(arguments.jobs)
         print(f"{arguments.jobs} jobs: applied in {seconds[0]:.1f} s, all with a Job after {seconds[1]:.1f} s")
+        spent = (f"{name} {now - used[name]:.0f}" for name, now in processor_seconds(process).items())
+        print(f"Processor seconds: {', '.join(spent)}")
         before, cpu = settle(), sum(process.cpu_times()[:2])
         reasons = NAMESPACE.kubectl("get", "ftj", "--output=jsonpath={..conditions[?(@.type=='Ready')].reason}")
         print(f"Until every status had settled: {before}, {dict(Counter(reasons.split()))}")
@@ -51,6 +54,12 @@ def main() -> None:
         share = (sum(process.cpu_times()[:2]) - cpu) / arguments.idle_seconds
         print(f"Idle for {arguments.idle_seconds} s: {idle}, {share:.1%} of a core")
         print(f"Peak memory: {peak_megabytes(process):.0f} MB. Load: {os.getloadavg()[1]:.1f}")
+
+
+def processor_seconds(ours: psutil.Process) -> dict[str, float]:
+    plane = {process.info["name"]: process for process in psutil.process_iter(["name"])}
+    processes = {name: plane[name] for name in CONTROL_PLANE} | {"operator": ours}
+    return {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
 
 
 def count_requests() -> None:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any
+from urllib.request import getproxies
 
 from kubernetes.aio import client, config
 
@@ -94,7 +95,8 @@ class Kube:
 @asynccontextmanager
 async def connect() -> AsyncIterator[Kube]:
     """Log in as the pod's ServiceAccount, or outside a cluster as KUBECONFIG says."""
-    configuration = client.Configuration()
+    # Otherwise aiohttp looks for a proxy and a .netrc at every request, which costs as much as the request.
+    configuration = client.Configuration(client_session_kwargs={"trust_env": "https" in getproxies()})
     try:
         config.load_incluster_config(configuration)
     except config.ConfigException:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -45,11 +47,12 @@ class WorkQueue:
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(CONCURRENCY)
         self._nudged: dict[Key, None] = {}
+        self._last_arrival = -math.inf
 
     def wake(self, key: Key, departed: Object | None = None) -> None:
         """Have the job looked at soon. `departed` is the last state of one of its pods that has just gone."""
         if key not in self._inboxes:
-            self._inboxes[key] = _Inbox()
+            self._inboxes[key], self._last_arrival = _Inbox(), time.monotonic()
             self._spawn(self._serve(key))
         inbox = self._inboxes[key]
         inbox.departed += [departed] if departed else []
@@ -76,7 +79,8 @@ class WorkQueue:
 
     async def _take_turns(self) -> None:
         while self._nudged:
-            await asyncio.sleep(1 / NUDGES_PER_SECOND)
+            is_busy = self._slots.locked() or time.monotonic() < self._last_arrival + 1
+            await asyncio.sleep(1 if is_busy else 1 / NUDGES_PER_SECOND)
             key = next(iter(self._nudged))
             del self._nudged[key]
             self.wake(key)
