@@ -205,6 +205,12 @@ def test_an_adapter_that_peft_trained_with_tied_tables_apart_is_refused(job, tin
     assert message in job(adapter={"from": "theirs"}).start().expect(2).err
 
 
+def test_an_adapter_of_a_later_format_is_refused(job):
+    record = job().run(output="later") / "adapter/kubetune.json"
+    record.write_text(record.read_text().replace('"formatVersion": 1', '"formatVersion": 99'))
+    assert "written by a newer kubetune" in job(adapter={"from": "later/adapter"}).start().expect(2).err
+
+
 def test_an_adapter_names_a_base_that_has_the_overridden_config(job):
     assert_exports_give(*job(model={"config": {"num_hidden_layers": 1}}).train())
 

@@ -14,7 +14,8 @@ from kubetune.cluster.agent import Listing
 from kubetune.cluster.kubectl import Kubectl, Object
 from kubetune.cluster.screen import say, transferring
 from kubetune_api.errors import KubetuneError, UnreachableError
-from kubetune_api.spec.cluster import GPU_RESOURCE, WORKSPACE, ClusterSpec
+from kubetune_api.spec.cluster import WORKSPACE, ClusterSpec
+from kubetune_operator.backends.pod import GPU_TOLERATION, RESTRICTED_CONTAINER, restricted_pod
 
 Exec = Callable[..., AbstractContextManager[tuple[IO[bytes], IO[bytes]]]]
 
@@ -129,19 +130,18 @@ def _pod(job: Object, cluster: ClusterSpec, claim: str, image: str) -> Object:
         "command": ["python", "-c", _IDLE],
         "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}},
         "volumeMounts": [{"name": "workspace", "mountPath": WORKSPACE}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": RESTRICTED_CONTAINER,
     }
-    security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     spec = {
         "containers": [container],
         "volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": claim}}],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
-        "securityContext": given["securityContext"] | security | {"fsGroupChangePolicy": "OnRootMismatch"},
+        "securityContext": restricted_pod(cluster),
         "imagePullSecrets": given["imagePullSecrets"],
         "nodeSelector": cluster.node_selector,
         "affinity": {"nodeAffinity": (cluster.affinity or {}).get("nodeAffinity")},
-        "tolerations": [*given["tolerations"], {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}],
+        "tolerations": [*given["tolerations"], GPU_TOLERATION],
     }
     metadata = {"generateName": "kubetune-files-", "ownerReferences": [owner]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

@@ -16,6 +16,9 @@ CONTAINER: Final = "pytorch"  # Kubeflow accepts no other name
 RENDEZVOUS_PORT: Final = 23456
 MANIFEST_ANNOTATION: Final = "kubetune.io/manifest"
 
+RESTRICTED_CONTAINER: Final = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+GPU_TOLERATION: Final = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
+
 _LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _LOST_NODE_SECONDS = 10  # Kubernetes' default is 300, during which the other nodes' GPUs stand idle.
 _MANIFEST_DIR = "/etc/kubetune"
@@ -50,7 +53,7 @@ def pod_template(attempt: Attempt, *, first_host: str, index_label: str) -> Obje
         ],
         "resources": {"requests": cluster.resources.requests, "limits": cluster.resources.limits | gpus},
         "volumeMounts": [{"name": v["name"], "mountPath": path} for path, v in volumes.items()] + given["volumeMounts"],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": RESTRICTED_CONTAINER,
     }
     annotations = {NAME_ANNOTATION: attempt.job.name, MANIFEST_ANNOTATION: _manifest(attempt)}
     return {
@@ -63,15 +66,18 @@ def pod_template(attempt: Attempt, *, first_host: str, index_label: str) -> Obje
             "containers": [container],
             "volumes": [*volumes.values(), *given["volumes"]],
             "tolerations": _tolerations(cluster),
-            "securityContext": given["securityContext"]
-            | {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-            | {"fsGroupChangePolicy": "OnRootMismatch"},
+            "securityContext": restricted_pod(cluster),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             # As process 1, a trainer would lose a SIGTERM that came before it had installed its handler.
             "shareProcessNamespace": True,
         },
     }
+
+
+def restricted_pod(cluster: ClusterSpec) -> Object:
+    restricted = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    return cluster.security_context.to_dict() | restricted | {"fsGroupChangePolicy": "OnRootMismatch"}
 
 
 def _tolerations(cluster: ClusterSpec) -> list[Object]:
@@ -81,7 +87,7 @@ def _tolerations(cluster: ClusterSpec) -> list[Object]:
         if not any(theirs.key == taint and theirs.effect in (None, "NoExecute") for theirs in cluster.tolerations)
     ]
     if cluster.gpus_per_node:
-        ours.append({"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
+        ours.append(GPU_TOLERATION)
     # Kubernetes goes by the first that matches, and a toleration of every taint would keep a pod on a dead node.
     return [*ours, *(toleration.to_dict() for toleration in cluster.tolerations)]
 

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from kubetune_api.errors import InputError
-from kubetune_api.records import AdapterRecord
+from kubetune_api.records import FORMAT_VERSION, AdapterRecord
 from kubetune_api.spec import Spec
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.kinds import KINDS
@@ -39,6 +39,8 @@ class StoredAdapter:
             self.config: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
             self.settings = _settings(self.config, label)
             tensors = {name.removeprefix(PREFIX): tensor for name, tensor in read_tensors(folder / WEIGHTS).items()}
+        if self.record and self.record.format_version > FORMAT_VERSION:
+            raise InputError(f"{label} was written by a newer kubetune. Upgrade to open it")
         self.type = self.record.type if self.record else str(self.settings.type)
         self.kind = KINDS[self.type]
         own_names = list(self.kind.peft_names.values())
