@@ -44,8 +44,13 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     return [{"path": str(path)}]
 
 
-def train(job: Path, *options: object) -> Measured:
-    return measure(*KUBETUNE, "run", job, "--output", job.parent / "run", "--overwrite", "--metrics-port", 0, *options)
+def token_rows(count: int, length: int) -> list[dict[str, list[int]]]:
+    return [{"input_ids": list(range(10 + row, 10 + row + length))} for row in range(count)]
+
+
+def train(job: Path, *options: object, overwrite: bool = True) -> Measured:
+    options = ("--output", job.parent / "run", "--metrics-port", 0, *options, *["--overwrite"] * overwrite)
+    return measure(*KUBETUNE, "run", job, *options)
 
 
 def steps_of(job: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import KUBETUNE, MODEL, measure, train, write_job, write_rows
+from measuring import KUBETUNE, MODEL, measure, token_rows, train, write_job, write_rows
 
 FULL = "adapter.type=none"
 CASES = {
@@ -23,12 +23,8 @@ CASES = {
 }
 
 
-def rows(count: int, length: int) -> list[dict[str, list[int]]]:
-    return [{"input_ids": list(range(10 + row, 10 + row + length))} for row in range(count)]
-
-
 def compare_plans(folder: Path) -> None:
-    data = {"train": write_rows(folder / "rows.jsonl", rows(4, 768))}
+    data = {"train": write_rows(folder / "rows.jsonl", token_rows(4, 768))}
     print("| Case | Planned | Measured | Error |\n|---|---|---|---|")
     for name, (processes, settings) in CASES.items():
         training = {"batchSize": processes, "maxSteps": 2}
@@ -42,7 +38,7 @@ def compare_plans(folder: Path) -> None:
 def export_a_large_model(folder: Path) -> None:
     spec = {
         "model": {"name": "llama-1b", "fromScratch": True, "tokenizer": MODEL, "dtype": "bfloat16"},
-        "data": {"train": write_rows(folder / "rows.jsonl", rows(1, 16))},
+        "data": {"train": write_rows(folder / "rows.jsonl", token_rows(1, 16))},
         "adapter": {"type": "lora"},
         "export": {"merged": False},
     }

@@ -47,8 +47,7 @@ def main() -> None:
         spent = (f"{name} {now - used[name]:.0f}" for name, now in processor_seconds(process).items())
         print(f"Processor seconds: {', '.join(spent)}")
         before, cpu = settle(), sum(process.cpu_times()[:2])
-        reasons = NAMESPACE.kubectl("get", "ftj", "--output=jsonpath={..conditions[?(@.type=='Ready')].reason}")
-        print(f"Until every status had settled: {before}, {dict(Counter(reasons.split()))}")
+        print(f"Until every status had settled: {before}, {dict(reasons())}")
         time.sleep(arguments.idle_seconds)
         idle = {name: count - before[name] for name, count in requests().items()}
         share = (sum(process.cpu_times()[:2]) - cpu) / arguments.idle_seconds
@@ -80,12 +79,17 @@ def requests() -> dict[str, int]:
     return {name: int(sum(s.value for s in samples if s.labels["flow_schema"] == name)) for name in VERBS}
 
 
+def reasons() -> Counter[str]:
+    template = "--output=jsonpath={..conditions[?(@.type=='Ready')].reason}"
+    return Counter(NAMESPACE.kubectl("get", "ftj", template).split())
+
+
 def settle() -> dict[str, int]:
-    """The counts, once the operator has written nothing for 15 seconds."""
+    """The counts, once the operator has written nothing for 15 seconds and every job says what it is waiting for."""
     before = requests()
     while True:
         time.sleep(15)
-        if (now := requests())["writes"] == before["writes"]:
+        if (now := requests())["writes"] == before["writes"] and "Starting" not in reasons():
             return now
         before = now
 

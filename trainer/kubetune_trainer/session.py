@@ -22,7 +22,7 @@ from kubetune_trainer.evaluation import Evaluation
 from kubetune_trainer.export import export_run
 from kubetune_trainer.export.upload import check_destinations
 from kubetune_trainer.loop import Loop
-from kubetune_trainer.model import hardware
+from kubetune_trainer.model import allocator, hardware
 from kubetune_trainer.parallel.world import World
 from kubetune_trainer.planning.work import work_of
 from kubetune_trainer.relora import Foundation
@@ -79,6 +79,8 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
         if assignment.metrics_address:
             monitor.listeners.append(PrometheusMetrics(registry, learner.network, shape.flops, world.size))
 
+    if world.device.type == "cpu":
+        allocator.keep_freed_memory()
     with _deferring_sigterm() as signalled:
         step = loop.run(checkpoint, signalled)
     if step is None or signalled():
@@ -88,6 +90,7 @@ def take_part(assignment: Assignment, local_rank: int, monitor: Monitor) -> dict
         return {}
     del loop, learner, state
     gc.collect()  # The export needs the memory.
+    allocator.return_freed_memory()
     log.info("Exporting")
     return export_run(base, directory, assignment.staging, step)
 

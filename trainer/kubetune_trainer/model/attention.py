@@ -37,13 +37,13 @@ def _attend(
     working_type = torch.float32 if query.is_cpu else dtype  # the CPU's bfloat16 kernel is the slower one
     tensors = [tensor.to(working_type) for tensor in (query, key, value)]
     if sharing:
-        tensors = [tensor.transpose(1, 2).index_select(1, sharing.sources).transpose(1, 2) for tensor in tensors]
+        tensors = [sharing.spread(tensor.squeeze(0).transpose(0, 1)).transpose(0, 1)[None] for tensor in tensors]
     if layout.flash and not (alibi or dropout):
         output = _attend_all(tensors, layout, window, scaling)
     else:
         with torch.autocast(query.device.type, enabled=False):
             output = _attend_each(module, tensors, layout, alibi, window, dropout, scaling).to(dtype)
-    return output.index_select(1, sharing.kept) if sharing else output, None
+    return sharing.narrow(output.squeeze(0))[None] if sharing else output, None
 
 
 def _attend_each(

@@ -108,7 +108,7 @@ class Decoder(Network):
             attention_mask=torch.ones_like(input_ids),
             layout=self._layout,
         )
-        return hidden.index_select(0, self._layout.sharing.sources) if self._layout.sharing else hidden
+        return self._layout.sharing.spread(hidden) if self._layout.sharing else hidden
 
     def _stock_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         seen = self._vision.inputs(rows[0]) if self._vision else {}

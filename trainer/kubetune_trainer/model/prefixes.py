@@ -23,6 +23,13 @@ class Sharing:
     sources: Tensor
     """For every token of the rows, which of the computed ones it is."""
 
+    def spread(self, computed: Tensor) -> Tensor:
+        """[computed tokens, ...] to [all tokens, ...]"""
+        return computed.index_select(0, self.sources)
+
+    def narrow(self, whole: Tensor) -> Tensor:
+        return whole.index_select(0, self.kept)
+
 
 def distinct_tokens(rows: Sequence[Integers]) -> tuple[Integers, Integers] | None:
     """What `Sharing` holds, or None if too little is shared to repay it."""

@@ -1,0 +1,19 @@
+"""glibc's allocator, set for steps that free and take the same memory over and over."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as malloc.h numbers them
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each pass has the kernel clear and map all its pages anew. Only very large tensors still do that."""
+    if _LIBC:
+        _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+
+
+def return_freed_memory() -> None:
+    if _LIBC:
+        _LIBC.malloc_trim(0)
