@@ -43,7 +43,8 @@ def _attend(
     else:
         with torch.autocast(query.device.type, enabled=False):
             output = _attend_each(module, tensors, layout, alibi, window, dropout, scaling).to(dtype)
-    return sharing.narrow(output.squeeze(0))[None] if sharing else output, None
+    # A view either way: compiled code tells a view from a tensor, and would be compiled for each.
+    return (sharing.narrow(output) if sharing else output)[None], None
 
 
 def _attend_each(
@@ -62,8 +63,8 @@ def _attend_each(
         if dropout:
             seed_device(q.device, seed, "attention", getattr(module, "layer_idx", 0))
         output = own.attend(q, k, v, None, dropout, scale) if own else _attend_row(q, k, v, window, dropout, scale)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+        outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
 
 
 def _attend_all(tensors: list[Tensor], layout: Layout, window: int | None, scale: float | None) -> Tensor:
@@ -73,7 +74,7 @@ def _attend_all(tensors: list[Tensor], layout: Layout, window: int | None, scale
     rows = (layout.bounds, layout.bounds, max(layout.lengths), max(layout.lengths))
     reach = (-1 if window is None else window - 1, 0)
     output: Any = varlen_attn(q, k, v, *rows, scale=scale, window_size=reach, enable_gqa=k.shape[1] != q.shape[1])
-    return cast(Tensor, output[None])
+    return cast(Tensor, output)
 
 
 def flash_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
