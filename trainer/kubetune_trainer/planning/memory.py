@@ -95,7 +95,7 @@ class Memory:
         return held * (size + 4 * trained)
 
     def _head(self) -> int:
-        """One chunk's logits, in several forms, and the head's own gradient."""
-        shape = self.shape
+        """One chunk's logits, in several forms, and the head's own gradient twice. In 16 bits each has one more copy."""
+        shape, cast = self.shape, 2 * (self.itemsize < 4)
         logits = LOGITS_PER_CHUNK[self.hardware.kind] * bool(shape.vocabulary)
-        return 14 * logits + 10 * shape.vocabulary * shape.width * shape.head_trains
+        return (12 + cast) * logits + (8 + cast) * shape.vocabulary * shape.width * shape.head_trains
