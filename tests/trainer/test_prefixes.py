@@ -18,7 +18,11 @@ ROWS = [[*range(20, 30), *ending] for ending in ([40, 41, 42], [50], [40, 41, 60
 def test_each_distinct_beginning_is_computed_once(rows):
     beginnings = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
     if distinct := distinct_tokens([np.array(row) for row in rows]):
-        kept, sources = distinct
+        kept, sources, counts = distinct
+        ends = np.cumsum([len(row) for row in rows])
+        assert list(kept) == [
+            place for end, count in zip(ends, counts, strict=True) for place in range(end - count, end)
+        ]
         assert [beginnings[place] for place in kept[sources]] == beginnings
         assert len(kept) == len(set(beginnings))
     else:

@@ -45,7 +45,7 @@ class RuntimeSpec(Section):
     """Compile each block with torch.compile. auto does so for a long run on a GPU, where there is a C++ compiler."""
     attention: Literal["auto", "flash", "sdpa", "eager"] = "auto"
     """flash is one kernel for all rows, on a GPU in 16 bits; sdpa is a call for each row; eager is the model's own
-    code, on padded rows. auto is the first that works."""
+    code, on padded rows. auto is the first that works, but on a CPU it attends to short rows in tiles of its own."""
     deterministic: bool = False
     """Use deterministic GPU kernels. The CPU is always deterministic."""
     stall_timeout_seconds: Count = 600

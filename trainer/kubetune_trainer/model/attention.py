@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from kubetune_trainer.model.dropout import Layout, seed_device, uncompiled
 from kubetune_trainer.model.placement import upload
 from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi
+from kubetune_trainer.model.tiles import LONGEST_ROW, TiledAttention, tiles_of
 
 ROW_ATTENTION = "kubetune_rows"
 PADDED_ATTENTION = "kubetune_padded"
@@ -34,6 +35,8 @@ def _attend(
     if unusual := [name for name in ("softcap", "s_aux", "position_bias") if extras.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unusual[0]}")
     window, dtype, sharing = attention_mask, value.dtype, layout.sharing
+    if layout.tiled and not (alibi or dropout) and max(layout.lengths) <= min(LONGEST_ROW, window or LONGEST_ROW):
+        return _attend_in_tiles([query.to(dtype), key, value], layout, scaling)[None], None
     working_type = torch.float32 if query.is_cpu else dtype  # the CPU's bfloat16 kernel is the slower one
     tensors = [tensor.to(working_type) for tensor in (query, key, value)]
     if sharing:
@@ -45,6 +48,15 @@ def _attend(
             output = _attend_each(module, tensors, layout, alibi, window, dropout, scaling).to(dtype)
     # A view either way: compiled code tells a view from a tensor, and would be compiled for each.
     return (sharing.narrow(output) if sharing else output)[None], None
+
+
+def _attend_in_tiles(tensors: list[Tensor], layout: Layout, scale: float | None) -> Tensor:
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors)
+    if sharing := layout.sharing:
+        k, v = sharing.spread(k.float()), sharing.spread(v.float())  # so that the rows' gradients add up in float32
+    tiles = tiles_of(layout.lengths, sharing.counts if sharing else layout.lengths)
+    with torch.autocast("cpu", enabled=False):
+        return cast(Tensor, TiledAttention.apply(q, k, v, tiles, scale or q.shape[2] ** -0.5))
 
 
 def _attend_each(

@@ -98,8 +98,9 @@ class Decoder(Network):
         positions = np.concatenate([np.arange(length) for length in self._layout.lengths])
         may_share = self._shares_prefixes and not (self.model.training and self._is_random)
         if may_share and (distinct := distinct_tokens([row.input_ids for row in rows])):
-            tokens, positions = tokens[distinct[0]], positions[distinct[0]]
-            self._layout.sharing = Sharing(*map(self.tensor, distinct))
+            kept, sources, counts = distinct
+            tokens, positions = tokens[kept], positions[kept]
+            self._layout.sharing = Sharing(self.tensor(kept), self.tensor(sources), counts)
         input_ids = self.tensor(tokens)[None]
         hidden = self._run(
             input_ids=input_ids,
@@ -128,6 +129,7 @@ class Decoder(Network):
 
     def _choose_attention(self, wanted: str) -> None:
         obstacle = "it takes images" if self._vision else flash_obstacle(self.device, self.dtype)
+        self._layout.tiled = wanted == "auto" and self.device.type == "cpu"
         if not self._vision:
             self._require_causal()
         if wanted in ("auto", "flash") and not obstacle:

@@ -30,6 +30,8 @@ class Layout:
     """Whether one kernel attends to all the rows."""
     bounds: Tensor | None = None
     """For that kernel: where each row starts, and where the last one ends."""
+    tiled: bool = False
+    """Whether attention may be our own for a CPU."""
     sharing: Sharing | None = None
     """Where rows begin alike. It is never used together with dropout."""
     names: dict[nn.Module, str] = field(default_factory=dict)

@@ -22,6 +22,8 @@ class Sharing:
     """The tokens that are computed, by their place in the rows laid end to end."""
     sources: Tensor
     """For every token of the rows, which of the computed ones it is."""
+    counts: list[int]
+    """How many of each row's tokens are computed. They are its last."""
 
     def spread(self, computed: Tensor) -> Tensor:
         """[computed tokens, ...] to [all tokens, ...]"""
@@ -31,13 +33,15 @@ class Sharing:
         return whole.index_select(0, self.kept)
 
 
-def distinct_tokens(rows: Sequence[Integers]) -> tuple[Integers, Integers] | None:
+def distinct_tokens(rows: Sequence[Integers]) -> tuple[Integers, Integers, list[int]] | None:
     """What `Sharing` holds, or None if too little is shared to repay it."""
     places = np.split(np.arange(sum(map(len, rows))), np.cumsum([len(row) for row in rows[:-1]], dtype=int))
     order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes())
+    counts = [len(row) for row in rows]
     for before, row in pairwise(order):  # No earlier row has more in common with it.
         most = min(len(rows[before]), len(rows[row]))
         common = np.append(rows[before][:most] == rows[row][:most], False).argmin()
         places[row][:common] = places[before][:common]
+        counts[row] -= int(common)
     kept, sources = np.unique(np.concatenate(places), return_inverse=True)
-    return (kept, sources) if len(kept) <= (1 - _LEAST_SAVING) * len(sources) else None
+    return (kept, sources, counts) if len(kept) <= (1 - _LEAST_SAVING) * len(sources) else None
