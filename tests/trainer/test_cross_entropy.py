@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from kubetune_trainer.model.cross_entropy import LOGITS_PER_CHUNK, CrossEntropy, LogitTransform
+from kubetune_trainer.model.cross_entropy import LOGITS_IN_FLOAT32, LOGITS_PER_CHUNK, CrossEntropy, LogitTransform
 
 
 @pytest.mark.parametrize("summed", [True, False])
@@ -14,6 +14,7 @@ from kubetune_trainer.model.cross_entropy import LOGITS_PER_CHUNK, CrossEntropy,
 )
 def test_losses_and_gradients(monkeypatch, summed, trained, positions, scale, cap, smoothing):
     monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 3 * 11)
+    monkeypatch.setitem(LOGITS_IN_FLOAT32, "cpu", 2 * 11)
     torch.manual_seed(0)
     inputs, targets = [torch.randn(positions, 5), torch.randn(11, 5), torch.randn(11)], torch.randint(11, [positions])
     wanted = [inputs[index].requires_grad_() for index in trained]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
+LOGITS_IN_FLOAT32 = {"cpu": 2**19, "cuda": 2**28}  # A CPU goes over a chunk in pieces that stay in its cache.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class CrossEntropy:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             losses: Tensor = _Losses.apply(self, summed, *inputs)
             return losses
-        return torch.cat([self._of_chunk(part, logits.log_softmax(1)) for part, logits in self._chunks(*inputs)])
+        pieces = (piece for chunk in self._chunks(*inputs) for piece in self._pieces(*chunk))
+        return torch.cat([self._of_piece(part, logits.log_softmax(1)) for part, _, logits in pieces])
 
     def with_gradients(self, inputs: list[Tensor], wanted: list[bool], factors: Tensor | None = None) -> list[Any]:
         """The losses, and then each input's gradient, or None, for their sum with these factors."""
@@ -58,11 +60,8 @@ class CrossEntropy:
         ]
         by_hidden, by_weight, by_bias, *_ = *gradients, None
         losses = []
-        for part, logits in self._chunks(*inputs):
-            logs = logits.log_softmax(1)
-            losses.append(self._of_chunk(part, logs))
-            slopes = self.transform.backward_(self._slopes_(part, logs), logits)
-            slopes = (slopes if factors is None else slopes.mul_(factors[part, None])).to(self.dtype)
+        for part, slopes in self._chunks(*inputs):
+            losses += self._into_slopes_(part, slopes, factors)
             if by_hidden is not None:
                 by_hidden[part] = slopes @ weight
             if by_weight is not None and self.dtype == torch.float32:
@@ -78,9 +77,25 @@ class CrossEntropy:
         size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weights[0]))
         for start in range(0, max(1, len(hidden)), size):
             part = slice(start, start + size)
-            yield part, self.transform(linear(hidden[part], *weights).float())
+            yield part, linear(hidden[part], *weights)
 
-    def _of_chunk(self, part: slice, logs: Tensor) -> Tensor:
+    def _pieces(self, part: slice, output: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Of a chunk: some positions, the head's output there, and their logits."""
+        start = part.start
+        for piece in output.split(max(1, LOGITS_IN_FLOAT32[output.device.type] // output.shape[1])):
+            yield slice(start, start := start + len(piece)), piece, self.transform(piece.float())
+
+    def _into_slopes_(self, chunk: slice, output: Tensor, factors: Tensor | None) -> list[Tensor]:
+        """Overwrite a chunk of the head's output with the gradient by it. Returns the losses."""
+        losses = []
+        for part, piece, logits in self._pieces(chunk, output):
+            logs = logits.log_softmax(1)
+            losses.append(self._of_piece(part, logs))
+            slopes = self.transform.backward_(self._slopes_(part, logs), logits)
+            piece.copy_(slopes if factors is None else slopes.mul_(factors[part, None]))
+        return losses
+
+    def _of_piece(self, part: slice, logs: Tensor) -> Tensor:
         losses = -logs.gather(1, self.targets[part, None])[:, 0]
         return losses.lerp(-logs.mean(1), self.smoothing) if self.smoothing else losses
 

@@ -14,7 +14,7 @@ from kubetune_trainer.planning.shape import Shape
 ADVICE = "That may not fit: use more or larger devices, a lower data.maxLength, or model.quantization"
 
 _USABLE = 0.85  # The allocator's gaps, and this estimate's error, take the rest.
-_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}  # Larger micro-batches are no faster.
+_MOST_TOKENS = {"cpu": 768, "cuda": 16384}  # Larger micro-batches take more memory, and are barely faster.
 _FLOPS_THAT_REPAY_COMPILING = 2e17  # for each GPU: about ten minutes of an H100
 _RECOMPUTE: dict[bool | str, list[Recompute]] = {
     "auto": ["nothing", "feed-forward", "blocks"],

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kubetune_api.spec import Spec
-from kubetune_trainer.model.cross_entropy import LOGITS_PER_CHUNK
+from kubetune_trainer.model.cross_entropy import LOGITS_IN_FLOAT32, LOGITS_PER_CHUNK
 from kubetune_trainer.model.hardware import Hardware
 from kubetune_trainer.planning.shape import Shape
 
@@ -48,7 +48,8 @@ class Memory:
     def per_token(self) -> int:
         shape, size = self.shape, self.itemsize
         norm = shape.width * (4 + size + 4 * bool(shape.carried))
-        attention = norm + shape.attention_outputs * (4 if self.hardware.kind == "cpu" else size) + shape.width * size
+        tiles = shape.attention_outputs * (self.hardware.kind == "cpu")  # about what a short row's weights take
+        attention = norm + (shape.attention_outputs + tiles + shape.width) * size
         feed_forward = norm + 2 * size * max(0, shape.feed_forward_outputs - shape.width)
         whole = attention + feed_forward
         kept = {"nothing": whole, "feed-forward": attention + shape.width * size, "blocks": shape.width * size}
@@ -95,7 +96,7 @@ class Memory:
         return held * (size + 4 * trained)
 
     def _head(self) -> int:
-        """One chunk's logits, in several forms, and the head's own gradient twice. In 16 bits each has one more copy."""
-        shape, cast = self.shape, 2 * (self.itemsize < 4)
-        logits = LOGITS_PER_CHUNK[self.hardware.kind] * bool(shape.vocabulary)
-        return (12 + cast) * logits + (8 + cast) * shape.vocabulary * shape.width * shape.head_trains
+        """One chunk's logits, a piece of them in three forms, and the head's gradient: twice, and once in 16 bits."""
+        shape, kind, cast = self.shape, self.hardware.kind, 2 * (self.itemsize < 4)
+        logits = (self.itemsize * LOGITS_PER_CHUNK[kind] + 12 * LOGITS_IN_FLOAT32[kind]) * bool(shape.vocabulary)
+        return logits + (8 + cast) * shape.vocabulary * shape.width * shape.head_trains
