@@ -24,6 +24,7 @@ from kubetune_api.records import Report, Result
 from kubetune_api.runid import run_id
 from kubetune_trainer import outcomes
 from kubetune_trainer.assignment import Assignment
+from kubetune_trainer.model.allocator import prefer_huge_pages
 from kubetune_trainer.parallel import pulse
 from kubetune_trainer.telemetry.logs import configure_logging
 from kubetune_trainer.telemetry.monitor import Monitor
@@ -123,6 +124,7 @@ def _work(assignment: Assignment, local_rank: int, sender: Connection) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     configure_logging(speaks=assignment.topology.node == local_rank == 0)
     monitor = Monitor(run_id(assignment.manifest.spec))
+    prefer_huge_pages()
     try:
         from kubetune_trainer.session import take_part
 

@@ -27,7 +27,9 @@ class LoraLinear(AdaptedLinear):
         self.lora_B.zero_()
 
     def change(self, flat: Tensor) -> Tensor:
-        return (flat @ self.lora_A.to(flat.dtype).T * self.scale) @ self.lora_B.to(flat.dtype).T
+        # A CPU's products with B, and B's gradient, are faster with it laid out this way round.
+        up = (self.lora_B.T * self.scale).to(flat.dtype, memory_format=torch.contiguous_format)
+        return flat @ self.lora_A.to(flat.dtype).T @ up
 
     def merged(self, matrix: Tensor) -> Tensor:
         return torch.addmm(matrix, self.lora_B, self.lora_A, alpha=self.scale)

@@ -33,7 +33,8 @@ class MoraLinear(AdaptedLinear):
     def change(self, flat: Tensor) -> Tensor:
         matrix = self.mora_M.to(flat.dtype).T
         if self.mora_type == _ROTATION:
-            return _cycled((_rotated(_chunks(flat, self.size)) @ matrix).flatten(1), self.out_features)
+            used = flat[:, : math.ceil(self.out_features / self.size) * self.size]  # Later chunks' output is cut off.
+            return _cycled((_rotated(_chunks(used, self.size)) @ matrix).flatten(1), self.out_features)
         compressed = _chunks(flat, self.size).sum(1) if self.mora_type in (1, 4) else _sum_neighbours(flat, self.size)
         decompress = _cycled if self.mora_type in (1, 3) else _repeat_neighbours
         return decompress(compressed.to(flat.dtype) @ matrix, self.out_features)
@@ -50,13 +51,14 @@ class MoraLinear(AdaptedLinear):
 def _cycled(values: Tensor, width: int) -> Tensor:
     """Each row repeated, or cut, to a width."""
     whole, rest = divmod(width, values.shape[1])
-    return torch.cat([values] * whole + [values[:, :rest]], dim=1)
+    parts = [values] * whole + [values[:, :rest]] * bool(rest)
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
 def _chunks(values: Tensor, size: int) -> Tensor:
     """[tokens, width] to [tokens, chunks, size]. The last chunk is filled from the row's start, not with zeros."""
     count = math.ceil(values.shape[1] / size)
-    return _cycled(values, count * size).view(len(values), count, size)
+    return _cycled(values, count * size).unflatten(1, (count, size))
 
 
 def _rotated(chunks: Tensor) -> Tensor:
