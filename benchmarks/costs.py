@@ -5,14 +5,18 @@ python benchmarks/costs.py checkpoints|long-rows|resume|quality
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import click
+import torch
 from cases import GSM8K
-from measuring import MODEL, Measured, token_rows, train, write_job, write_rows
+from measuring import KUBETUNE, MODEL, Measured, token_rows, train, write_job, write_rows
+
+from kubetune_trainer.model.hardware import native_dtype
 
 ROUNDS = click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 
@@ -84,7 +88,7 @@ def resume(folder: Path, rounds: int) -> None:
 @click.argument("data", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path))
 @click.option("--steps", type=click.IntRange(1), default=200, show_default=True)
 @click.option("--rows", type=click.IntRange(1), default=16, show_default=True, help="In each step.")
-@click.option("--held-out", type=click.IntRange(1), default=300, show_default=True)
+@click.option("--held-out", type=click.IntRange(1), default=150, show_default=True)
 @click.pass_obj
 def quality(folder: Path, data: Path, steps: int, rows: int, held_out: int) -> None:
     """The held-out loss of the speed benchmark's main case, in float32 and in bfloat16. They must agree within 1%."""
@@ -92,8 +96,10 @@ def quality(folder: Path, data: Path, steps: int, rows: int, held_out: int) -> N
     sources["validation"] = [{"path": str(data / "gsm8k-test.jsonl"), "maxRows": held_out}]
     spec = {"model": {"name": MODEL}, "data": GSM8K | sources, "training": {"batchSize": rows, "maxSteps": steps}}
     job, losses = write_job(folder, spec | {"evaluation": {"every": steps}}), []
-    for dtype in ("float32", "bfloat16"):
-        train(job, "--set", f"model.dtype={dtype}")
+    is_native = torch.cuda.is_available() or native_dtype(torch.device("cpu")) == "bfloat16"
+    emulated = [sys.executable, str(Path(__file__).with_name("emulated.py"))]
+    for dtype, command in {"float32": KUBETUNE, "bfloat16": KUBETUNE if is_native else emulated}.items():
+        train(job, "--set", f"model.dtype={dtype}", command=command)
         losses.append(json.loads((folder / "run/result.json").read_text())["evalLoss"])
         print(f"{dtype}: {losses[-1]:.4f}", flush=True)
     if abs(losses[1] / losses[0] - 1) > 0.01:

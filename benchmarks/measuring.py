@@ -48,9 +48,9 @@ def token_rows(count: int, length: int) -> list[dict[str, list[int]]]:
     return [{"input_ids": list(range(10 + row, 10 + row + length))} for row in range(count)]
 
 
-def train(job: Path, *options: object, overwrite: bool = True) -> Measured:
+def train(job: Path, *options: object, overwrite: bool = True, command: list[str] = KUBETUNE) -> Measured:
     options = ("--output", job.parent / "run", "--metrics-port", 0, *options, *["--overwrite"] * overwrite)
-    return measure(*KUBETUNE, "run", job, *options)
+    return measure(*command, "run", job, *options)
 
 
 def steps_of(job: Path) -> list[dict[str, Any]]:

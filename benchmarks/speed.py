@@ -117,6 +117,7 @@ def compete(title: str, contest: Contest, rounds: int) -> dict[str, list[float]]
             theirs, ours = turns[name][-1].losses[0], turns[OURS][0].losses[0]
             if abs(theirs - ours) > 0.01 * ours:
                 sys.exit(f"{title}: the first loss is {theirs} with {name}, and {ours} with kubetune")
+    print(f"| {title} | The limit, at {limit / 1e9:,.0f} GFLOP/s | {contest.tokens * limit / contest.flops:,.0f} |")
     speeds = {name: [contest.tokens / turn.seconds for turn in own] for name, own in turns.items()}
     for name, own in turns.items():
         cells = [
