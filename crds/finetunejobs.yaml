@@ -1406,7 +1406,8 @@ spec:
                     default: auto
                   attention:
                     description: flash is one kernel for all rows, on a GPU in 16 bits; sdpa is a call for each row; eager
-                      is the model's own code, on padded rows. auto is the first that works.
+                      is the model's own code, on padded rows. auto is the first that works, but on a CPU it attends to short
+                      rows in tiles of its own.
                     type: string
                     enum:
                     - auto
