@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 LONGEST_ROW = 2048  # Past this, a tile's scores outgrow the processor's cache.
 _MOST_QUERIES = 128
 _MOST_KEPT_KEYS = 256  # The backward pass scores a wider tile again, so memory grows in step with the tokens.
-_FUTURE = torch.full((_MOST_QUERIES, _MOST_QUERIES), -math.inf, device="cpu").triu_(1)
+# Made by numpy: torch would start its threads on import, and a process that was forked after that would hang.
+_FUTURE = torch.from_numpy(np.triu(np.full((_MOST_QUERIES, _MOST_QUERIES), -np.inf, np.float32), 1))
 
 
 class Tile(NamedTuple):
