@@ -17,7 +17,8 @@ def keep_freed_memory() -> None:
     """Otherwise each pass has the kernel clear and map all its pages anew. Only very large tensors still do that."""
     if _LIBC:
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+        for size in (2**25, 2**27):  # An older glibc refuses the second.
+            _LIBC.mallopt(_MMAP_THRESHOLD, size)
 
 
 def return_freed_memory() -> None:
