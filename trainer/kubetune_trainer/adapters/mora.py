@@ -58,7 +58,7 @@ def _cycled(values: Tensor, width: int) -> Tensor:
 def _chunks(values: Tensor, size: int) -> Tensor:
     """[tokens, width] to [tokens, chunks, size]. The last chunk is filled from the row's start, not with zeros."""
     count = math.ceil(values.shape[1] / size)
-    return _cycled(values, count * size).unflatten(1, (count, size))
+    return torch.unflatten(_cycled(values, count * size), 1, (count, size))
 
 
 def _rotated(chunks: Tensor) -> Tensor:
