@@ -26,6 +26,8 @@ class Peer:
 class Case:
     spec: dict[str, Any]
     peers: dict[str, Peer]
+    variants: tuple[str, ...] = ()
+    """kubetune also takes a turn with each of these given to `--set`."""
 
 
 def cases(gpu: bool) -> dict[str, Case]:
@@ -50,6 +52,6 @@ def cases(gpu: bool) -> dict[str, Case]:
         "qlora": Case({"data": GSM8K, "model": {"quantization": "nf4"}}, packed),
         "full": Case({"data": GSM8K, "adapter": {"type": "none"}}, best(2, native_weights=False, padding_free=True)),
         "pretrain": Case({"task": "pretrain", "data": blocks, "adapter": {"type": "none"}}, best(2, False)),
-        "mora": Case({"data": GSM8K, "adapter": {"type": "mora"}}, {}),
+        "mora": Case({"data": GSM8K, "adapter": {"type": "mora"}}, {}, ("adapter.type=lora",)),
         "dora": Case({"data": GSM8K, "adapter": {"type": "dora"}}, packed),
     }

@@ -61,14 +61,15 @@ class Contest:
         self.flops = self.tokens * per_token + trained * per_trained_token
         library = "transformers" if spec.get("task") == "pretrain" else "TRL"
         self.entrants = {OURS: self._run_ours}
+        self.entrants |= {f"{OURS}, {change}": partial(self._run_ours, "--set", change) for change in case.variants}
         self.entrants |= {f"{library}, {name}": partial(self._run_peer, peer) for name, peer in case.peers.items()}
 
     def _ask(self, command: str, *options: object) -> list[str]:
         lines = measure(*KUBETUNE, command, self._job, "--json", *options).lines
         return [line for _, line in lines if line.startswith("{")]
 
-    def _run_ours(self) -> Turn:
-        command, steps = watching_the_device(lambda: train(self._job)), steps_of(self._job)
+    def _run_ours(self, *options: str) -> Turn:
+        command, steps = watching_the_device(lambda: train(self._job, *options)), steps_of(self._job)
         return Turn([step["loss"] for step in steps], sum(step["seconds"] for step in steps[1:]), command)
 
     def _run_peer(self, peer: Peer) -> Turn:
