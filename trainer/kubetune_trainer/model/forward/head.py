@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from kubetune_api.errors import InputError
 from kubetune_trainer.model.kernels.cross_entropy import CrossEntropy, LogitTransform, LossKernel, cross_entropy_
+from kubetune_trainer.model.kernels.divergence import Divergence, TeacherLogits
 
 
 class Head:
@@ -26,9 +27,24 @@ class Head:
         """Return the summed cross-entropy."""
         return CrossEntropy(targets, self._transform, self._dtype, smoothing, self.kernel).total(*self._inputs(hidden))
 
-    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def token_losses(self, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
         """Return the cross-entropy at each position, for an objective that is no plain sum."""
-        return CrossEntropy(targets, self._transform, self._dtype, kernel=self.kernel).each(*self._inputs(hidden))
+        transform = self._transform.tempered(temperature)
+        return CrossEntropy(targets, transform, self._dtype, kernel=self.kernel).each(*self._inputs(hidden))
+
+    def divergence(
+        self, hidden: Tensor, teacher: "Head", teacher_hidden: Tensor, temperature: float, reverse: bool
+    ) -> Tensor:
+        """Return the summed KL(teacher, this head), or with `reverse` KL(this head, teacher).
+
+        Where one head is padded to more rows than the other, those are left out.
+        """
+        ours, theirs = self._inputs(hidden), [tensor.to(teacher._dtype) for tensor in teacher._inputs(teacher_hidden)]
+        shorter, longer = sorted([ours, theirs], key=lambda inputs: len(inputs[1]))
+        if len(longer[1]) > len(shorter[1]):
+            longer[1:] = [tensor[: len(shorter[1])] for tensor in longer[1:]]
+        target = TeacherLogits(theirs, teacher._transform.tempered(temperature))
+        return Divergence(target, self._transform.tempered(temperature), self._dtype, reverse).total(*ours)
 
     def _inputs(self, hidden: Tensor) -> list[Tensor]:
         """Return the operands.

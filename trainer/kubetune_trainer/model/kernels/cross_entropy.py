@@ -1,8 +1,9 @@
 """A fused linear head and cross-entropy. Only the logits of one chunk of positions exist at any time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ LossKernel = Callable[[Tensor, Tensor, float, bool], Tensor]
 def cross_entropy_(logits: Tensor, targets: Tensor, smoothing: float, with_gradients: bool) -> Tensor:
     """Return each position's loss in float32. If asked to, overwrite its logits with the gradient by them."""
     losses = []
-    for piece, own in _pieces(logits, targets[:, None]):
+    for piece, own in pieces(logits, targets[:, None]):
         wanted = piece.gather(1, own)[:, 0].float()
         if smoothing:
             wanted = wanted.lerp(piece.mean(1, dtype=torch.float32), smoothing)
@@ -30,7 +31,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, smoothing: float, with_gradi
     return torch.cat(losses)
 
 
-def _pieces(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def pieces(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     size = max(1, LOGITS_IN_FLOAT32[logits.device.type] // logits.shape[1])
     return zip(logits.split(size), targets.split(size), strict=True)
 
@@ -46,21 +47,26 @@ class LogitTransform:
         logits = output if self.scale == 1 else output * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
+    def tempered(self, temperature: float) -> Self:
+        """Return the transform that also divides the logits by a temperature."""
+        return type(self)(self.scale / temperature, self.cap and self.cap / temperature)
+
     def backward_(self, grads: Tensor, logits: Tensor) -> Tensor:
         """Turn the gradient of the logits into that of the head's output, in place."""
         grads = grads if self.cap is None else grads.mul_(1 - (logits / self.cap).square_())
         return grads if self.scale == 1 else grads.mul_(self.scale)
 
 
-@dataclass(frozen=True)
-class CrossEntropy:
-    """The loss for some targets. Its `inputs` are the hidden states, the head's weight, and any bias."""
+class HeadLoss(ABC):
+    """A loss at each position. Its `inputs` are the hidden states, the head's weight, and any bias."""
 
-    targets: Tensor
-    transform: LogitTransform
     dtype: torch.dtype
-    smoothing: float = 0.0
-    kernel: LossKernel = cross_entropy_
+    heads: ClassVar[int] = 1
+    """How many heads' logits share a chunk."""
+
+    @abstractmethod
+    def _of_chunk_(self, part: slice, output: Tensor, with_gradients: bool) -> Tensor:
+        """Return a chunk's losses. If asked to, overwrite the head's output with the gradient by it."""
 
     def total(self, *inputs: Tensor) -> Tensor:
         return self._losses(inputs, summed=True).sum()
@@ -97,17 +103,25 @@ class CrossEntropy:
 
     def _chunks(self, *inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
         hidden, *weights = (tensor.to(self.dtype) for tensor in inputs)
-        size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weights[0]))
+        size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // (self.heads * len(weights[0])))
         for start in range(0, max(1, len(hidden)), size):
             part = slice(start, start + size)
             yield part, linear(hidden[part], *weights)
 
+
+@dataclass(frozen=True)
+class CrossEntropy(HeadLoss):
+    targets: Tensor
+    transform: LogitTransform
+    dtype: torch.dtype
+    smoothing: float = 0.0
+    kernel: LossKernel = cross_entropy_
+
     def _of_chunk_(self, part: slice, output: Tensor, with_gradients: bool) -> Tensor:
-        """Return a chunk's losses. If asked to, overwrite the head's output with the gradient by it."""
         if self.transform == LogitTransform(1, None):
             return self.kernel(output, self.targets[part], self.smoothing, with_gradients)
         losses = []
-        for piece, targets in _pieces(output, self.targets[part]):
+        for piece, targets in pieces(output, self.targets[part]):
             logits = self.transform(piece.float())
             losses.append(self.kernel(grads := logits.clone(), targets, self.smoothing, with_gradients))
             if with_gradients:
@@ -133,7 +147,7 @@ class _Losses(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, loss: CrossEntropy, summed: bool, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: HeadLoss, summed: bool, *inputs: Tensor) -> Tensor:
         ctx.loss, ctx.wanted = loss, list(ctx.needs_input_grad[2:])
         ctx.waits = not summed and any(ctx.wanted[1:])
         if ctx.waits:
