@@ -14,6 +14,9 @@ _CHOSEN = ("chosen", "preferred_output", "chosen_messages", "chosen_response")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_messages", "rejected_response")
 _TOKEN_MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 
+DESIRABLE, UNDESIRABLE = "desirable", "undesirable"
+"""The groups of the rows whose `desirable` column is true, and false."""
+
 
 @dataclass(frozen=True)
 class ColumnMap:
@@ -40,6 +43,8 @@ class ColumnMap:
     """Those that go with `input_ids`."""
     label: str | None = None
     forget: str | None = None
+    desirable: str | None = None
+    """Whether the reply is a good one or a bad one."""
     image: str | None = None
     train_flags: tuple[str, ...] = ()
     """Those that may say that the row is not to be trained."""
@@ -127,6 +132,18 @@ def find_forgettable(header: Header) -> ColumnMap:
     return replace(
         find_sft_columns(header), forget=header.need("forget") if header.wanted.forget else header.find("forget")
     )
+
+
+def find_judged(header: Header) -> ColumnMap:
+    """Find a conversation, or a prompt and its reply, and the label that says whether the reply is good."""
+    wanted, example = header.wanted, "{prompt: question, completion: answer, label: liked}"
+    label = header.need("label", "label", "kto_tag", example=example)
+    if wanted.messages or (not wanted.prompt and not wanted.completion and header.find(*_CONVERSATION)):
+        found = _in_context(header, ColumnMap(messages=header.need("messages", *_CONVERSATION)))
+    else:
+        prompt = header.need("prompt", *_PROMPT, "question", example=example)
+        found = _prompted(header, prompt, header.need("completion", *_COMPLETION, "response", example=example))
+    return replace(found, desirable=label, train_flags=tuple(name for name in found.train_flags if name != label))
 
 
 def find_labelled(header: Header) -> ColumnMap:
