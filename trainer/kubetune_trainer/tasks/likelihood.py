@@ -21,5 +21,9 @@ def predictions(decoder: DecoderRunner, sides: Sequence[Row]) -> tuple[Tensor, T
 def log_probabilities(decoder: DecoderRunner, sides: Sequence[Row]) -> Tensor:
     """Sum each side's token log-probabilities, in float64: what counts is a small difference of large sums."""
     losses = decoder.head.token_losses(*predictions(decoder, sides)).double()
-    counts = [sum(int(np.count_nonzero(row.labels[1:] != IGNORE_INDEX)) for row in side.sequences) for side in sides]
-    return -torch.stack([part.sum() for part in losses.split(counts)])
+    return -torch.stack([part.sum() for part in losses.split(token_counts(sides))])
+
+
+def token_counts(sides: Sequence[Row]) -> list[int]:
+    """Count each side's supervised tokens."""
+    return [sum(int(np.count_nonzero(row.labels[1:] != IGNORE_INDEX)) for row in side.sequences) for side in sides]

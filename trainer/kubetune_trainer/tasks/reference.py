@@ -1,4 +1,4 @@
-"""The reference model's log-probabilities, for DPO and NPO. The reference is the model at the start of the run.
+"""The reference model's log-probabilities, for DPO, KTO and NPO. The reference is the model at the start of the run.
 
 They are computed before the first step and kept in every checkpoint. So there is no second model in memory, and no
 merge or resume can change them.
@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from kubetune_trainer.data.rows import TOKENS_VERSION, Row
+from kubetune_trainer.data.rows import TOKENS_VERSION, Row, Rows
 from kubetune_trainer.runtime.device import to_device
 
 N = TypeVar("N")
@@ -24,6 +24,8 @@ _FILE = "reference.safetensors"
 class Reference(Generic[N]):
     of_sides: Callable[[N, Sequence[Row]], Tensor]
     is_needed: Callable[[Row], bool] = lambda _: True
+    further_rows: Callable[[Rows], Rows] | None = None
+    """Makes rows that the loss also needs of a whole step or split. They differ between epochs, as the steps do."""
     is_outdated: bool = False
     """Whether it was loaded from a release that gave the rows other tokens, which it may therefore lack."""
     _known: dict[int, float] = field(default_factory=dict)
@@ -31,6 +33,9 @@ class Reference(Generic[N]):
     def measure(self, runner: N, rows: Sequence[Row]) -> Tensor:
         """Compute the log-probability of each side of each row: [rows, sides]."""
         return self.of_sides(runner, [side for row in rows for side in row.sides]).view(len(rows), -1)
+
+    def needed_for(self, rows: Rows) -> list[Rows]:
+        return [rows, self.further_rows(rows)] if self.further_rows else [rows]
 
     def lacks(self, row: Row) -> bool:
         return self.is_needed(row) and any(side.key not in self._known for side in row.sides)
