@@ -13,6 +13,7 @@ from pydantic_core import PydanticCustomError
 # The API server refuses a CEL rule whose cost it cannot bound, so strings and lists have a largest size.
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Location = Annotated[str, Field(min_length=1, max_length=4096)]
+Function = Annotated[str, Field(max_length=4096, pattern=r"^.+\.py:[A-Za-z_][A-Za-z0-9_]*$")]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Steps = Annotated[int, Field(ge=0, le=2**31 - 1)]
 

@@ -11,6 +11,7 @@ class ExitCode(IntEnum):
     ERROR = 1
     BAD_INPUT = 2
     DIVERGED = 3
+    BELOW_REQUIREMENT = 4
     INTERRUPTED = 75
 
     @property
@@ -44,6 +45,13 @@ class DivergedError(KubetuneError):
 
     exit_code = ExitCode.DIVERGED
     reason = "Diverged"
+
+
+class BelowRequirementError(KubetuneError):
+    """The finished model misses evaluation.require. Its export stays on the volume, and is not uploaded."""
+
+    exit_code = ExitCode.BELOW_REQUIREMENT
+    reason = "BelowRequirement"
 
 
 class UnreachableError(KubetuneError):

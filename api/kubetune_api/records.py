@@ -96,6 +96,8 @@ class Inputs(Record):
     """The commit of an adapter from the Hub."""
     vision_encoder_commit: str | None = None
     """The commit of an image encoder from the Hub."""
+    teacher_commit: str | None = None
+    """The commit of a teacher from the Hub."""
     dataset_commits: dict[str, str] = {}
     """The commit of each Hub dataset, by `id@revision`."""
     fingerprints: dict[str, str] = {}
@@ -162,6 +164,16 @@ class CheckpointMetadata(Record):
     files: dict[str, str]
 
 
+class Sample(Record):
+    prompt: str
+    generated: str
+    expected: str
+    where: str | None = None
+    """The row's file and line."""
+    scores: dict[str, float] | None = None
+    """What each scorer gave it, by name."""
+
+
 class Measurement(Record):
     """A line of metrics.jsonl. Each task fills in its own metrics."""
 
@@ -175,16 +187,32 @@ class Measurement(Record):
     reward_accuracy: float | None = None
     forget_loss: float | None = None
     retain_loss: float | None = None
+    reward: float | None = None
+    reward_std: float | None = None
+    """The standard deviation of the rewards within a group, as a mean over the groups."""
+    completion_tokens: float | None = None
+    """The mean length of the generated replies."""
+    truncated_ratio: float | None = None
+    """The share of them that the length limit cut off."""
+    kl: float | None = None
+    """The estimated KL divergence from the starting model."""
+    metrics: dict[str, float] | None = None
+    """The mean of each scorer, by its name."""
+    samples: list[Sample] | None = None
 
     @property
     def task_metrics(self) -> dict[str, float]:
-        names = [name for name in Measurement.model_fields if name not in ("step", "loss")]
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {name: value for name in _TASK_METRICS if (value := getattr(self, name)) is not None}
 
     @property
     def metric_values(self) -> dict[str, float]:
-        """The loss too, and by their names on the wire."""
-        return {"loss": self.loss} | {to_camel(name): value for name, value in self.task_metrics.items()}
+        """The loss and the scorers too, and by their names on the wire."""
+        own = {to_camel(name): value for name, value in self.task_metrics.items()}
+        return {"loss": self.loss} | own | (self.metrics or {})
+
+
+_TASK_METRICS = [name for name, field in Measurement.model_fields.items() if field.annotation == float | None]
+BUILT_IN_METRICS = ("loss", *map(to_camel, _TASK_METRICS))
 
 
 class StepRecord(Measurement):
@@ -202,12 +230,6 @@ class LabelMetrics(Record):
     rows: int
 
 
-class Sample(Record):
-    prompt: str
-    generated: str
-    expected: str
-
-
 class EvaluationRecord(Measurement):
     split: Literal["validation", "test"]
     rows: int
@@ -216,9 +238,10 @@ class EvaluationRecord(Measurement):
     labels: dict[str, LabelMetrics] | None = None
     confusion: dict[str, dict[str, int]] | None = None
     """Rows by true label, then by predicted label. Zeros are left out."""
-    samples: list[Sample] | None = None
+    worst: list[Sample] | None = None
+    """The rows that the scorers liked least."""
     best: bool | None = None
-    """Under early stopping, whether no evaluation before it had so low a loss."""
+    """Under early stopping, whether no evaluation before it was as good."""
 
 
 class Start(Record):

@@ -2,9 +2,9 @@
 
 import math
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from kubetune_api.base import Section, field_error, leaves
 from kubetune_api.spec.adapter import AdapterSpec, AdapterType, ReloraSpec
@@ -14,19 +14,21 @@ from kubetune_api.spec.data import DataSpec
 from kubetune_api.spec.model import ModelSpec
 from kubetune_api.spec.running import CheckpointSpec, EvaluationSpec, ExportSpec
 from kubetune_api.spec.runtime import ENGINE_RULES, RuntimeSpec
-from kubetune_api.spec.tasks import TASK_RULES, TaskName
+from kubetune_api.spec.sampling import SamplingSpec, TeacherSpec
+from kubetune_api.spec.scorers import MOST_SCORERS, Reward, Scorer, repeated_name
+from kubetune_api.spec.tasks import OWN_METRICS, RISING_METRICS, TASK_RULES, TaskName
 from kubetune_api.spec.tracking import TrackingSpec
 from kubetune_api.spec.training import TrainingSpec
 
-DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training")
+DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training", "rewards", "sampling", "teacher")
 
 _SECRET_IN_URL = re.compile(r"[a-z][a-z0-9+]*://([^/]*@|.*\?[\w-]+=)", re.IGNORECASE)
 
 
 class Spec(Section):
     task: TaskName = "sft"
-    """What to train for: supervised fine-tuning, pretraining, classification, preferences, or unlearning by gradient
-    ascent or by negative preference optimisation."""
+    """What to train for: supervised fine-tuning, pretraining, classification, preferences in pairs (dpo) or single
+    (kto), unlearning (ga, npo), reinforcement learning on rewards (grpo), or distillation from a teacher."""
     model: ModelSpec
     """The model to start from."""
     adapter: AdapterSpec = AdapterSpec()
@@ -37,6 +39,12 @@ class Spec(Section):
     """The rows, and how they become tokens."""
     training: TrainingSpec = TrainingSpec()
     """The optimisation."""
+    rewards: Annotated[list[Reward], Field(max_length=MOST_SCORERS)] = []
+    """For grpo: the scorers whose weighted sum is a reply's reward."""
+    sampling: SamplingSpec = SamplingSpec()
+    """For grpo and distill: how the replies to train on are drawn."""
+    teacher: TeacherSpec | None = None
+    """For distill: the model to learn from."""
     evaluation: EvaluationSpec = EvaluationSpec()
     """When to evaluate, and what to report."""
     checkpoint: CheckpointSpec = CheckpointSpec()
@@ -71,11 +79,31 @@ class Spec(Section):
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
         """Refuse credentials in any path or name, since those are copied to the log and to the run's files."""
-        inputs = self.model_dump(include={"model", "adapter", "data", "runtime"}, exclude_defaults=True)
+        inputs = self.model_dump(include={"model", "adapter", "data", "runtime", "teacher"}, exclude_defaults=True)
         for field, value in leaves(inputs):
             if field != "data.instruction" and isinstance(value, str) and _SECRET_IN_URL.match(value):
                 raise field_error(field, "a URL may hold no credentials and no query. Give keys in the environment")
         return self
+
+    @model_validator(mode="after")
+    def _check_metric_names(self) -> Self:
+        """Check the names that refer to scorers. In CEL this would cost more than the API server allows."""
+        for field, scorers in {"rewards": self.rewards, "evaluation.metrics": self.scorers}.items():
+            if name := repeated_name(scorers):
+                raise field_error(field, f"two scorers are named {name}. Give one another name")
+        own, scored = OWN_METRICS[self.task], [scorer.metric for scorer in self.scorers]
+        named = {f"require[{at}]": (each.metric, own) for at, each in enumerate(self.evaluation.require)}
+        if stopping := self.evaluation.early_stopping:
+            named["earlyStopping"] = stopping.metric, tuple(name for name in own if name in RISING_METRICS)
+        for field, (name, others) in named.items():
+            if name not in (known := ["loss", *others, *scored]):
+                raise field_error(f"evaluation.{field}.metric", f"expected one of this job's: {', '.join(known)}")
+        return self
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        """All that an evaluation scores with."""
+        return [*self.rewards, *self.evaluation.metrics]
 
     @property
     def adapter_type(self) -> AdapterType:
@@ -92,6 +120,10 @@ class Spec(Section):
             ("adapter", "type"): self._default_adapter_type,
             ("training", "learningRate"): 2e-5 if self.adapter_type == "none" else 2e-4,
         }
+        defaults["training", "beta"] = 2 if self.training.preference_loss == "simpo" else 0.1
+        if self.task == "grpo":
+            defaults["training", "beta"] = 0
+            defaults["training", "learningRate"] = 2e-6 if self.adapter_type == "none" else 2e-5
         if self.adapter_type == "mora":
             defaults["adapter", "moraType"] = 1 if self.relora else 6
         if self.adapter_type == "adalora":

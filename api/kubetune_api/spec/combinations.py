@@ -5,7 +5,8 @@ from kubetune_api.base import Rule
 _NO_ADAPTER = "(has(self.adapter.type) ? self.adapter.type == 'none' : self.model.fromScratch && !has(self.relora))"
 _MORA = "(has(self.adapter.type) && self.adapter.type == 'mora')"
 _VALIDATES = "size(self.data.validation) > 0 || self.data.validationFraction > 0.0"
-_ON_TEST = {"samples", "maxNewTokens", "lengths"}
+_ON_TEST = {"samples", "maxNewTokens", "lengths", "metrics", "metricRows", "require"}
+_SCORES = "size(self.evaluation.metrics) > 0 || size(self.rewards) > 0"
 
 COMBINATIONS = (
     Rule(
@@ -63,11 +64,29 @@ COMBINATIONS = (
         "there is nothing to evaluate: give data.validation or data.validationFraction",
         f"{_VALIDATES} || !has(self.evaluation.every) && !self.evaluation.beforeTraining"
         " && !has(self.evaluation.earlyStopping)"
-        " && (size(self.data.test) > 0 || self.evaluation.samples == 0 && size(self.evaluation.lengths) == 0)",
+        " && (size(self.data.test) > 0 || self.evaluation.samples == 0 && size(self.evaluation.lengths) == 0"
+        " && size(self.evaluation.metrics) == 0 && size(self.evaluation.require) == 0"
+        " && self.evaluation.metricRows == 256"
+        " && (!has(self.evaluation.maxNewTokens) || self.evaluation.maxNewTokens == 64))",
         lambda s: (
             s.data.has_validation
-            or s.evaluation.model_dump(exclude_defaults=True).keys() <= (_ON_TEST if s.data.test else set())
+            or s.evaluation.model_dump(exclude_defaults=True).keys()
+            - ({"maxNewTokens"} if s.evaluation.max_new_tokens == 64 else set())
+            <= (_ON_TEST if s.data.test else set())
         ),
+    ),
+    Rule(
+        "evaluation.maxNewTokens",
+        "maxNewTokens applies only to samples, metrics and rewards",
+        f"self.evaluation.samples > 0 || {_SCORES}"
+        " || !has(self.evaluation.maxNewTokens) || self.evaluation.maxNewTokens == 64",
+        lambda s: s.evaluation.samples or s.scorers or s.evaluation.max_new_tokens in (None, 64),
+    ),
+    Rule(
+        "evaluation.metricRows",
+        "metricRows applies only to metrics and rewards",
+        f"{_SCORES} || self.evaluation.metricRows == 256",
+        lambda s: s.scorers or s.evaluation.metric_rows == 256,
     ),
     Rule(
         "training.maxSteps",

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kubetune_api.base import Count, Rule, Section
+from kubetune_api.spec.scorers import MOST_SCORERS, MetricName, Scorer
 
 _REPO_PART = "[A-Za-z0-9_]([-A-Za-z0-9_.]*[A-Za-z0-9_])?"
 
@@ -13,7 +14,27 @@ class EarlyStopping(Section):
     patience: Count = 3
     """Stop after this many evaluations in a row with no improvement."""
     threshold: Annotated[float, Field(ge=0)] = 0
-    """An improvement is a validation loss that is lower than the best so far by more than this."""
+    """An improvement beats the best so far by more than this."""
+    metric: MetricName = "loss"
+    """What to follow: loss, or the name of a metric such as a scorer's, of which more is better."""
+
+
+class Requirement(Section):
+    metric: MetricName
+    """loss, or the name of a metric: a scorer's, or one of the task's own, such as accuracy or f1."""
+    at_least: float | None = None
+    """The lowest value that passes."""
+    at_most: float | None = None
+    """The highest value that passes."""
+
+    rules = (
+        Rule(
+            "atLeast",
+            "give either atLeast or atMost",
+            "has(self.atLeast) != has(self.atMost)",
+            lambda r: (r.at_least is None) != (r.at_most is None),
+        ),
+    )
 
 
 class EvaluationSpec(Section):
@@ -23,21 +44,20 @@ class EvaluationSpec(Section):
     """Also evaluate before the first step."""
     samples: Annotated[int, Field(ge=0, le=1000)] = 0
     """At each evaluation, generate from the prompts of this many of its first rows, greedily, and log the text."""
-    max_new_tokens: Count = 64
-    """The most tokens that a sample may have."""
+    metrics: Annotated[list[Scorer], Field(max_length=MOST_SCORERS)] = []
+    """Scorers of the replies that the model generates, greedily, at each evaluation."""
+    metric_rows: Count = 256
+    """How many rows of a split are generated for and scored, from the first."""
+    max_new_tokens: Count | None = None
+    """The most tokens that a generated reply may have. Default: 64; with metrics twice the longest expected reply, if
+    that is more; under grpo sampling.maxNewTokens."""
     lengths: Annotated[list[Annotated[int, Field(ge=2, le=2**24)]], Field(max_length=32)] = []
     """For pretrain: also report the perplexity on blocks of these lengths, which may exceed data.maxLength."""
     early_stopping: EarlyStopping | None = None
-    """Stop when the validation loss no longer falls. The best checkpoint is kept, and is the one exported."""
-
-    rules = (
-        Rule(
-            "maxNewTokens",
-            "maxNewTokens applies only to samples",
-            "self.samples > 0 || self.maxNewTokens == 64",
-            lambda e: e.samples or e.max_new_tokens == 64,
-        ),
-    )
+    """Stop when the validation split no longer improves. The best checkpoint is kept, and is the one exported."""
+    require: Annotated[list[Requirement], Field(max_length=32)] = []
+    """What the exported model must reach on the test split, or else on validation. If it misses, nothing is uploaded
+    and the job fails."""
 
 
 class CheckpointSpec(Section):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from kubetune_api.base import Count, Rule, Section, Steps
+from kubetune_api.base import Count, Location, Rule, Section, Steps
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -35,9 +35,9 @@ class TrainingSpec(Section):
     max_steps: Count | None = None
     """The number of optimizer steps. It wins over epochs."""
     batch_size: Count = 16
-    """The global batch size: rows per optimizer step, over all ranks together."""
+    """The global batch size: rows per optimizer step, over all ranks together. Under grpo it counts prompts."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without."""
+    """The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without; under grpo a tenth of that."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0
@@ -58,16 +58,40 @@ class TrainingSpec(Section):
     """The gradient is clipped to this norm. 0 turns clipping off."""
     label_smoothing: Fraction = 0
     """Label smoothing of the training loss."""
-    beta: Annotated[float, Field(gt=0)] = 0.1
-    """How firmly dpo and npo hold the model to the one that the job started from."""
+    beta: Annotated[float, Field(ge=0)] | None = None
+    """How firmly dpo, npo, kto and grpo hold the model to the one that the job started from. Default: 0.1, but 2 under
+    simpo and 0 under grpo."""
+    preference_loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """The loss of dpo. simpo and orpo need no reference model."""
+    simpo_gamma: Annotated[float, Field(ge=0)] = 0.5
+    """The margin by which simpo wants the chosen reply to lead."""
+    desirable_weight: Annotated[float, Field(gt=0)] = 1
+    """For kto: the weight of the rows whose label is true."""
+    undesirable_weight: Annotated[float, Field(gt=0)] = 1
+    """For kto: the weight of the rows whose label is false."""
+    divergence: Literal["forward", "reverse"] = "forward"
+    """For distill: forward is KL(teacher, student), and reverse is KL(student, teacher)."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
+    """For distill: both models' logits are divided by this."""
+    on_policy_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """For distill: the share of rows whose reply the student samples."""
     retain_weight: Annotated[float, Field(ge=0)] = 1
     """The weight of the loss on retained rows, in ga and npo."""
     class_weights: ClassWeights | None = None
     """For classify: balanced, or a map from every label to its weight. Default: all weigh the same."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
     """The seed of every random draw."""
+    continue_from: Location | None = None
+    """A finished run's directory. Its weights, ReLoRA base and optimizer state start this run, which has its own data
+    and schedule."""
 
     rules = (
+        Rule(
+            "simpoGamma",
+            "applies only to preferenceLoss simpo",
+            "self.preferenceLoss == 'simpo' || self.simpoGamma == 0.5",
+            lambda t: t.preference_loss == "simpo" or t.simpo_gamma == 0.5,
+        ),
         Rule(
             "warmupRatio",
             "give either warmupSteps or warmupRatio",

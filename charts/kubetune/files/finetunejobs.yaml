@@ -99,29 +99,39 @@ spec:
               fieldPath: .export.merged
             - rule: size(self.data.validation) > 0 || self.data.validationFraction > 0.0 || !has(self.evaluation.every) &&
                 !self.evaluation.beforeTraining && !has(self.evaluation.earlyStopping) && (size(self.data.test) > 0 || self.evaluation.samples
-                == 0 && size(self.evaluation.lengths) == 0)
+                == 0 && size(self.evaluation.lengths) == 0 && size(self.evaluation.metrics) == 0 && size(self.evaluation.require)
+                == 0 && self.evaluation.metricRows == 256 && (!has(self.evaluation.maxNewTokens) || self.evaluation.maxNewTokens
+                == 64))
               message: 'there is nothing to evaluate: give data.validation or data.validationFraction'
               fieldPath: .evaluation
+            - rule: self.evaluation.samples > 0 || size(self.evaluation.metrics) > 0 || size(self.rewards) > 0 || !has(self.evaluation.maxNewTokens)
+                || self.evaluation.maxNewTokens == 64
+              message: maxNewTokens applies only to samples, metrics and rewards
+              fieldPath: .evaluation.maxNewTokens
+            - rule: size(self.evaluation.metrics) > 0 || size(self.rewards) > 0 || self.evaluation.metricRows == 256
+              message: metricRows applies only to metrics and rewards
+              fieldPath: .evaluation.metricRows
             - rule: '!self.data.streaming || has(self.training.maxSteps)'
               message: 'data.streaming needs training.maxSteps: a stream has no known length'
               fieldPath: .training.maxSteps
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo'] || !has(self.model.visionEncoder)
-              message: applies only to task sft, dpo, ga, npo
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto'] || !has(self.model.visionEncoder)
+              message: applies only to task sft, dpo, ga, npo, kto
               fieldPath: .model.visionEncoder
-            - rule: self.task in ['sft', 'pretrain', 'classify', 'ga'] || self.adapter.dropout == 0.0
-              message: 'applies only to task sft, pretrain, classify, ga: the others train with dropout off'
+            - rule: self.task in ['sft', 'pretrain', 'classify', 'ga', 'distill'] || self.adapter.dropout == 0.0
+              message: 'applies only to task sft, pretrain, classify, ga, distill: the others train with dropout off'
               fieldPath: .adapter.dropout
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain'] || self.data.template == 'auto'
-              message: applies only to task sft, dpo, ga, npo, pretrain
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill', 'pretrain'] || self.data.template ==
+                'auto'
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill, pretrain
               fieldPath: .data.template
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain'] || !has(self.data.chatTemplate)
-              message: applies only to task sft, dpo, ga, npo, pretrain
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill', 'pretrain'] || !has(self.data.chatTemplate)
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill, pretrain
               fieldPath: .data.chatTemplate
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'classify'] || !has(self.data.instruction)
-              message: applies only to task sft, dpo, ga, npo, classify
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill', 'classify'] || !has(self.data.instruction)
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill, classify
               fieldPath: .data.instruction
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'classify'] || !has(self.data.instructionFile)
-              message: applies only to task sft, dpo, ga, npo, classify
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill', 'classify'] || !has(self.data.instructionFile)
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill, classify
               fieldPath: .data.instructionFile
             - rule: self.task in ['sft', 'ga', 'npo'] || self.data.trainOnPrompt == false
               message: applies only to task sft, ga, npo
@@ -129,47 +139,88 @@ spec:
             - rule: self.task in ['sft', 'pretrain', 'classify'] || self.training.labelSmoothing == 0.0
               message: applies only to task sft, pretrain, classify
               fieldPath: .training.labelSmoothing
-            - rule: self.task in ['dpo', 'npo'] || self.training.beta == 0.1
-              message: applies only to task dpo, npo
-              fieldPath: .training.beta
+            - rule: self.task in ['dpo'] || self.training.preferenceLoss == 'sigmoid'
+              message: applies only to task dpo
+              fieldPath: .training.preferenceLoss
+            - rule: self.task in ['kto'] || self.training.desirableWeight == 1.0
+              message: applies only to task kto
+              fieldPath: .training.desirableWeight
+            - rule: self.task in ['kto'] || self.training.undesirableWeight == 1.0
+              message: applies only to task kto
+              fieldPath: .training.undesirableWeight
+            - rule: self.task in ['distill'] || self.training.divergence == 'forward'
+              message: applies only to task distill
+              fieldPath: .training.divergence
+            - rule: self.task in ['distill'] || self.training.temperature == 1.0
+              message: applies only to task distill
+              fieldPath: .training.temperature
+            - rule: self.task in ['distill'] || self.training.onPolicyRatio == 0.0
+              message: applies only to task distill
+              fieldPath: .training.onPolicyRatio
+            - rule: self.task in ['grpo'] || self.sampling.generations == 8
+              message: applies only to task grpo
+              fieldPath: .sampling.generations
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill'] || size(self.evaluation.metrics) ==
+                0
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill
+              fieldPath: .evaluation.metrics
             - rule: self.task in ['ga', 'npo'] || self.training.retainWeight == 1.0
               message: applies only to task ga, npo
               fieldPath: .training.retainWeight
-            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain'] || self.evaluation.samples == 0
-              message: applies only to task sft, dpo, ga, npo, pretrain
+            - rule: self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill', 'pretrain'] || self.evaluation.samples
+                == 0
+              message: applies only to task sft, dpo, ga, npo, kto, grpo, distill, pretrain
               fieldPath: .evaluation.samples
-            - rule: self.task in ['pretrain'] || self.evaluation.lengths == []
+            - rule: self.task in ['pretrain'] || size(self.evaluation.lengths) == 0
               message: applies only to task pretrain
               fieldPath: .evaluation.lengths
-            - rule: self.task in ['sft', 'pretrain', 'classify', 'dpo', 'npo'] || !has(self.evaluation.earlyStopping)
-              message: 'applies only to task sft, pretrain, classify, dpo, npo: ga''s loss has no floor'
+            - rule: self.task != 'ga' || !has(self.evaluation.earlyStopping) || self.evaluation.earlyStopping.metric != 'loss'
+              message: 'under task ga it must follow a metric: the loss has no floor'
               fieldPath: .evaluation.earlyStopping
-            - rule: (!has(self.data.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo', 'pretrain']) && (!has(self.data.columns.completion)
-                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(self.data.columns.messages) || self.task in ['sft',
-                'pretrain', 'ga', 'npo']) && (!has(self.data.columns.text) || self.task in ['sft', 'pretrain', 'ga', 'npo',
-                'classify']) && (!has(self.data.columns.chosen) || self.task in ['dpo']) && (!has(self.data.columns.rejected)
-                || self.task in ['dpo']) && (!has(self.data.columns.label) || self.task in ['classify']) && (!has(self.data.columns.forget)
-                || self.task in ['ga', 'npo']) && (!has(self.data.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])
-                && self.data.train.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga',
-                'npo', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
-                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
-                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
-                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
-                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])) &&
-                self.data.validation.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga',
-                'npo', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
-                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
-                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
-                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
-                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo'])) &&
-                self.data.test.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo',
-                'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.messages)
-                || self.task in ['sft', 'pretrain', 'ga', 'npo']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain',
-                'ga', 'npo', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
-                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify']) && (!has(s.columns.forget)
-                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo']))
-              message: 'the task does not read a column that is named: chosen and rejected are for dpo, label is for classify,
-                forget is for ga and npo'
+            - rule: '!has(self.training.beta) || self.training.beta == 0.1 || self.task == ''grpo'' || self.task in [''dpo'',
+                ''npo'', ''kto'', ''grpo''] && self.training.beta > 0.0'
+              message: applies only to task dpo, npo, kto, grpo, and only grpo takes 0
+              fieldPath: .training.beta
+            - rule: (size(self.rewards) > 0) == (self.task == 'grpo')
+              message: task grpo needs rewards, and no other task takes them
+              fieldPath: .rewards
+            - rule: has(self.teacher) == (self.task == 'distill')
+              message: task distill needs a teacher, and no other task takes one
+              fieldPath: .teacher
+            - rule: self.task == 'grpo' || self.training.onPolicyRatio > 0.0 || self.sampling.temperature == 1.0 && self.sampling.topP
+                == 1.0 && self.sampling.maxNewTokens == 512
+              message: applies only to task grpo, and to distill with a training.onPolicyRatio
+              fieldPath: .sampling
+            - rule: (!has(self.data.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo', 'kto', 'grpo', 'distill',
+                'pretrain']) && (!has(self.data.columns.completion) || self.task in ['sft', 'pretrain', 'ga', 'npo', 'kto',
+                'grpo', 'distill']) && (!has(self.data.columns.messages) || self.task in ['sft', 'pretrain', 'ga', 'npo',
+                'kto', 'grpo', 'distill']) && (!has(self.data.columns.text) || self.task in ['sft', 'pretrain', 'ga', 'npo',
+                'distill', 'classify']) && (!has(self.data.columns.chosen) || self.task in ['dpo']) && (!has(self.data.columns.rejected)
+                || self.task in ['dpo']) && (!has(self.data.columns.label) || self.task in ['classify', 'kto']) && (!has(self.data.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(self.data.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo',
+                'kto']) && self.data.train.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo',
+                'ga', 'npo', 'kto', 'grpo', 'distill', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft',
+                'pretrain', 'ga', 'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.messages) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain', 'ga',
+                'npo', 'distill', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected)
+                || self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify', 'kto']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo', 'kto']))
+                && self.data.validation.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga',
+                'npo', 'kto', 'grpo', 'distill', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.messages) || self.task in ['sft', 'pretrain', 'ga',
+                'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain', 'ga', 'npo',
+                'distill', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected) ||
+                self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify', 'kto']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo', 'kto']))
+                && self.data.test.all(s, !has(s.columns) || (!has(s.columns.prompt) || self.task in ['sft', 'dpo', 'ga', 'npo',
+                'kto', 'grpo', 'distill', 'pretrain']) && (!has(s.columns.completion) || self.task in ['sft', 'pretrain',
+                'ga', 'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.messages) || self.task in ['sft', 'pretrain', 'ga',
+                'npo', 'kto', 'grpo', 'distill']) && (!has(s.columns.text) || self.task in ['sft', 'pretrain', 'ga', 'npo',
+                'distill', 'classify']) && (!has(s.columns.chosen) || self.task in ['dpo']) && (!has(s.columns.rejected) ||
+                self.task in ['dpo']) && (!has(s.columns.label) || self.task in ['classify', 'kto']) && (!has(s.columns.forget)
+                || self.task in ['ga', 'npo']) && (!has(s.columns.image) || self.task in ['sft', 'dpo', 'ga', 'npo', 'kto']))
+              message: 'the task does not read a column that is named: chosen and rejected are for dpo, label is for classify
+                and kto, forget is for ga and npo'
               fieldPath: .data.columns
             - rule: self.model.quantization == 'none' || self.runtime.strategy != 'fsdp' && !(self.runtime.strategy == 'deepspeed'
                 && self.runtime.deepspeed.stage == 3)
@@ -188,8 +239,9 @@ spec:
               fieldPath: .model.dtype
             properties:
               task:
-                description: 'What to train for: supervised fine-tuning, pretraining, classification, preferences, or unlearning
-                  by gradient ascent or by negative preference optimisation.'
+                description: 'What to train for: supervised fine-tuning, pretraining, classification, preferences in pairs
+                  (dpo) or single (kto), unlearning (ga, npo), reinforcement learning on rewards (grpo), or distillation from
+                  a teacher.'
                 type: string
                 enum:
                 - sft
@@ -198,6 +250,9 @@ spec:
                 - dpo
                 - ga
                 - npo
+                - kto
+                - grpo
+                - distill
                 default: sft
               model:
                 description: The model to start from.
@@ -1154,6 +1209,9 @@ spec:
                 description: The optimisation.
                 type: object
                 x-kubernetes-validations:
+                - rule: self.preferenceLoss == 'simpo' || self.simpoGamma == 0.5
+                  message: applies only to preferenceLoss simpo
+                  fieldPath: .simpoGamma
                 - rule: '!has(self.warmupSteps) || self.warmupRatio == 0.03'
                   message: give either warmupSteps or warmupRatio
                   fieldPath: .warmupRatio
@@ -1177,7 +1235,13 @@ spec:
                   weightDecay: 0.0
                   maxGradNorm: 1.0
                   labelSmoothing: 0.0
-                  beta: 0.1
+                  preferenceLoss: sigmoid
+                  simpoGamma: 0.5
+                  desirableWeight: 1.0
+                  undesirableWeight: 1.0
+                  divergence: forward
+                  temperature: 1.0
+                  onPolicyRatio: 0.0
                   retainWeight: 1.0
                   seed: 42
                 properties:
@@ -1194,13 +1258,15 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                   batchSize:
-                    description: 'The global batch size: rows per optimizer step, over all ranks together.'
+                    description: 'The global batch size: rows per optimizer step, over all ranks together. Under grpo it counts
+                      prompts.'
                     type: integer
                     maximum: 2147483647
                     minimum: 1
                     default: 16
                   learningRate:
-                    description: 'The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without.'
+                    description: 'The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without; under grpo a tenth
+                      of that.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -1274,11 +1340,55 @@ spec:
                     exclusiveMaximum: true
                     default: 0
                   beta:
-                    description: How firmly dpo and npo hold the model to the one that the job started from.
+                    description: 'How firmly dpo, npo, kto and grpo hold the model to the one that the job started from. Default:
+                      0.1, but 2 under simpo and 0 under grpo.'
+                    type: number
+                    minimum: 0
+                  preferenceLoss:
+                    description: The loss of dpo. simpo and orpo need no reference model.
+                    type: string
+                    enum:
+                    - sigmoid
+                    - ipo
+                    - simpo
+                    - orpo
+                    default: sigmoid
+                  simpoGamma:
+                    description: The margin by which simpo wants the chosen reply to lead.
+                    type: number
+                    minimum: 0
+                    default: 0.5
+                  desirableWeight:
+                    description: 'For kto: the weight of the rows whose label is true.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
-                    default: 0.1
+                    default: 1
+                  undesirableWeight:
+                    description: 'For kto: the weight of the rows whose label is false.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1
+                  divergence:
+                    description: 'For distill: forward is KL(teacher, student), and reverse is KL(student, teacher).'
+                    type: string
+                    enum:
+                    - forward
+                    - reverse
+                    default: forward
+                  temperature:
+                    description: 'For distill: both models'' logits are divided by this.'
+                    type: number
+                    maximum: 100
+                    minimum: 0.01
+                    default: 1
+                  onPolicyRatio:
+                    description: 'For distill: the share of rows whose reply the student samples.'
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    default: 0
                   retainWeight:
                     description: The weight of the loss on retained rows, in ga and npo.
                     type: number
@@ -1294,18 +1404,160 @@ spec:
                     maximum: 4294967295
                     minimum: 0
                     default: 42
+                  continueFrom:
+                    description: A finished run's directory. Its weights, ReLoRA base and optimizer state start this run,
+                      which has its own data and schedule.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+              rewards:
+                description: 'For grpo: the scorers whose weighted sum is a reply''s reward.'
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  x-kubernetes-validations:
+                  - rule: has(self.pattern) == (self.type == 'regex')
+                    message: type regex needs a pattern, and no other type takes one
+                    fieldPath: .pattern
+                  - rule: has(self.function) == (self.type == 'python')
+                    message: type python needs a function, and no other type takes one
+                    fieldPath: .function
+                  - rule: self.type in ['regex', 'python'] || self.timeoutSeconds == 60.0
+                    message: applies only to types regex and python
+                    fieldPath: .timeoutSeconds
+                  - rule: '!has(self.name) || !(self.name in [''loss'', ''perplexity'', ''accuracy'', ''f1'', ''rewardMargin'',
+                      ''rewardAccuracy'', ''forgetLoss'', ''retainLoss'', ''reward'', ''rewardStd'', ''completionTokens'',
+                      ''truncatedRatio'', ''kl''])'
+                    message: 'these names are taken: loss, perplexity, accuracy, f1, rewardMargin, rewardAccuracy, forgetLoss,
+                      retainLoss, reward, rewardStd, completionTokens, truncatedRatio, kl'
+                    fieldPath: .name
+                  properties:
+                    type:
+                      description: How a reply is scored. regex and python need no expected reply; the others compare with
+                        the row's own.
+                      type: string
+                      enum:
+                      - exactMatch
+                      - contains
+                      - numericMatch
+                      - jsonMatch
+                      - toolCall
+                      - regex
+                      - chrf
+                      - python
+                    name:
+                      description: 'The name under which its mean is reported. Default: the type.'
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z][-A-Za-z0-9_]*$
+                    pattern:
+                      description: 'For regex: a Python regular expression. A reply in which it is found scores 1.'
+                      type: string
+                      minLength: 1
+                      maxLength: 4096
+                    function:
+                      description: 'For python: FILE.py:FUNCTION. It is called with the keywords prompt, completion and row,
+                        and returns a number.'
+                      type: string
+                      maxLength: 4096
+                      pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
+                    timeoutSeconds:
+                      description: 'For regex and python: the run stops if one reply takes longer to score.'
+                      type: number
+                      maximum: 86400
+                      minimum: 0
+                      exclusiveMinimum: true
+                      default: 60
+                    weight:
+                      description: A reply's reward is the sum of its scores, each times its weight.
+                      type: number
+                      default: 1
+                maxItems: 16
+                default: []
+              sampling:
+                description: 'For grpo and distill: how the replies to train on are drawn.'
+                type: object
+                default:
+                  generations: 8
+                  temperature: 1.0
+                  topP: 1.0
+                  maxNewTokens: 512
+                properties:
+                  generations:
+                    description: 'For grpo: how many replies are drawn for each prompt.'
+                    type: integer
+                    maximum: 1024
+                    minimum: 2
+                    default: 8
+                  temperature:
+                    description: The logits are divided by this.
+                    type: number
+                    maximum: 100
+                    minimum: 0.01
+                    default: 1
+                  topP:
+                    description: Draw only from the likeliest tokens whose probabilities add up to this.
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 1
+                  maxNewTokens:
+                    description: The most tokens that a reply may have.
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 512
+              teacher:
+                description: 'For distill: the model to learn from.'
+                type: object
+                required:
+                - name
+                properties:
+                  name:
+                    description: A Hub id or a folder. It must have the student's vocabulary.
+                    type: string
+                    minLength: 1
+                    maxLength: 4096
+                  revision:
+                    description: A branch, tag or commit on the Hub. It is pinned to a commit at the first start.
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: main
+                  dtype:
+                    description: The type of its weights and arithmetic. auto is the student's.
+                    type: string
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    - float16
+                    default: auto
+                  quantization:
+                    description: Hold its linear layers, but for the head, in 4 bits or in 8.
+                    type: string
+                    enum:
+                    - none
+                    - nf4
+                    - int8
+                    default: none
+                  trustRemoteCode:
+                    description: Run the Python code that comes with it.
+                    type: boolean
+                    default: false
               evaluation:
                 description: When to evaluate, and what to report.
                 type: object
-                x-kubernetes-validations:
-                - rule: self.samples > 0 || self.maxNewTokens == 64
-                  message: maxNewTokens applies only to samples
-                  fieldPath: .maxNewTokens
                 default:
                   beforeTraining: false
                   samples: 0
-                  maxNewTokens: 64
+                  metrics: []
+                  metricRows: 256
                   lengths: []
+                  require: []
                 properties:
                   every:
                     description: 'Steps between evaluations. Default: each epoch''s end. The last step is always evaluated.'
@@ -1323,12 +1575,80 @@ spec:
                     maximum: 1000
                     minimum: 0
                     default: 0
-                  maxNewTokens:
-                    description: The most tokens that a sample may have.
+                  metrics:
+                    description: Scorers of the replies that the model generates, greedily, at each evaluation.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - type
+                      x-kubernetes-validations:
+                      - rule: has(self.pattern) == (self.type == 'regex')
+                        message: type regex needs a pattern, and no other type takes one
+                        fieldPath: .pattern
+                      - rule: has(self.function) == (self.type == 'python')
+                        message: type python needs a function, and no other type takes one
+                        fieldPath: .function
+                      - rule: self.type in ['regex', 'python'] || self.timeoutSeconds == 60.0
+                        message: applies only to types regex and python
+                        fieldPath: .timeoutSeconds
+                      - rule: '!has(self.name) || !(self.name in [''loss'', ''perplexity'', ''accuracy'', ''f1'', ''rewardMargin'',
+                          ''rewardAccuracy'', ''forgetLoss'', ''retainLoss'', ''reward'', ''rewardStd'', ''completionTokens'',
+                          ''truncatedRatio'', ''kl''])'
+                        message: 'these names are taken: loss, perplexity, accuracy, f1, rewardMargin, rewardAccuracy, forgetLoss,
+                          retainLoss, reward, rewardStd, completionTokens, truncatedRatio, kl'
+                        fieldPath: .name
+                      properties:
+                        type:
+                          description: How a reply is scored. regex and python need no expected reply; the others compare
+                            with the row's own.
+                          type: string
+                          enum:
+                          - exactMatch
+                          - contains
+                          - numericMatch
+                          - jsonMatch
+                          - toolCall
+                          - regex
+                          - chrf
+                          - python
+                        name:
+                          description: 'The name under which its mean is reported. Default: the type.'
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][-A-Za-z0-9_]*$
+                        pattern:
+                          description: 'For regex: a Python regular expression. A reply in which it is found scores 1.'
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        function:
+                          description: 'For python: FILE.py:FUNCTION. It is called with the keywords prompt, completion and
+                            row, and returns a number.'
+                          type: string
+                          maxLength: 4096
+                          pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
+                        timeoutSeconds:
+                          description: 'For regex and python: the run stops if one reply takes longer to score.'
+                          type: number
+                          maximum: 86400
+                          minimum: 0
+                          exclusiveMinimum: true
+                          default: 60
+                    maxItems: 16
+                    default: []
+                  metricRows:
+                    description: How many rows of a split are generated for and scored, from the first.
                     type: integer
                     maximum: 2147483647
                     minimum: 1
-                    default: 64
+                    default: 256
+                  maxNewTokens:
+                    description: 'The most tokens that a generated reply may have. Default: 64; with metrics twice the longest
+                      expected reply, if that is more; under grpo sampling.maxNewTokens.'
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
                   lengths:
                     description: 'For pretrain: also report the perplexity on blocks of these lengths, which may exceed data.maxLength.'
                     type: array
@@ -1339,8 +1659,8 @@ spec:
                     maxItems: 32
                     default: []
                   earlyStopping:
-                    description: Stop when the validation loss no longer falls. The best checkpoint is kept, and is the one
-                      exported.
+                    description: Stop when the validation split no longer improves. The best checkpoint is kept, and is the
+                      one exported.
                     type: object
                     properties:
                       patience:
@@ -1350,10 +1670,44 @@ spec:
                         minimum: 1
                         default: 3
                       threshold:
-                        description: An improvement is a validation loss that is lower than the best so far by more than this.
+                        description: An improvement beats the best so far by more than this.
                         type: number
                         minimum: 0
                         default: 0
+                      metric:
+                        description: 'What to follow: loss, or the name of a metric such as a scorer''s, of which more is
+                          better.'
+                        type: string
+                        maxLength: 63
+                        pattern: ^[A-Za-z][-A-Za-z0-9_]*$
+                        default: loss
+                  require:
+                    description: What the exported model must reach on the test split, or else on validation. If it misses,
+                      nothing is uploaded and the job fails.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - metric
+                      x-kubernetes-validations:
+                      - rule: has(self.atLeast) != has(self.atMost)
+                        message: give either atLeast or atMost
+                        fieldPath: .atLeast
+                      properties:
+                        metric:
+                          description: 'loss, or the name of a metric: a scorer''s, or one of the task''s own, such as accuracy
+                            or f1.'
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][-A-Za-z0-9_]*$
+                        atLeast:
+                          description: The lowest value that passes.
+                          type: number
+                        atMost:
+                          description: The highest value that passes.
+                          type: number
+                    maxItems: 32
+                    default: []
               checkpoint:
                 description: When to save, and how much to keep.
                 type: object
