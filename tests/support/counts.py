@@ -83,7 +83,7 @@ class _CountLaunches:
 
         train_step = Trainer.train_step
 
-        def watched(trainer, step, rows):
+        def watched(trainer, step, rows, should_stop):
             strategy, starts, ends = trainer.strategy, [], []
 
             def forward(*arguments):
@@ -95,7 +95,7 @@ class _CountLaunches:
                 ends.append(launches.value)
 
             strategy.forward, strategy.backward, before = forward, backward, launches.value
-            record = train_step(trainer, step, rows)
+            record = train_step(trainer, step, rows, should_stop)
             passes = [end - start for start, end in zip(starts, ends, strict=False)]  # A penalty has no forward pass.
             self.journal.write_text(json.dumps([passes, launches.value - before]))
             return record
@@ -126,9 +126,9 @@ class _CountGraphs:
         CompileOnce(self.compiled, counting)()
         train_step = Trainer.train_step
 
-        def watched(trainer, step, rows):
+        def watched(trainer, step, rows, should_stop):
             block = blocks_of(trainer.runner.model)[-1]
             with block.register_forward_pre_hook(lambda *_: calls.clear()), block.register_forward_hook(note):
-                return train_step(trainer, step, rows)
+                return train_step(trainer, step, rows, should_stop)
 
         Trainer.train_step = watched

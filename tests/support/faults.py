@@ -142,7 +142,7 @@ class MidStep:
         save_at_once()
         train_step = Trainer.train_step
 
-        def watched(trainer, step, rows):
+        def watched(trainer, step, *arguments):
             if (step, trainer.world.rank) == (self.step, self.rank):
                 all_reduce = trainer.strategy.all_reduce_gradients
 
@@ -152,7 +152,7 @@ class MidStep:
                     all_reduce()
 
                 trainer.strategy.all_reduce_gradients = act_first
-            return train_step(trainer, step, rows)
+            return train_step(trainer, step, *arguments)
 
         Trainer.train_step = watched
 
@@ -181,11 +181,11 @@ class NanLoss:
     def __call__(self):
         train_step = Trainer.train_step
 
-        def watched(trainer, step, rows):
+        def watched(trainer, step, *arguments):
             if (step, trainer.world.rank) == (self.step, self.rank):
                 backward = trainer.strategy.backward
                 trainer.strategy.backward = lambda loss, scale: backward(loss * torch.nan, scale)
-            return train_step(trainer, step, rows)
+            return train_step(trainer, step, *arguments)
 
         Trainer.train_step = watched
 

@@ -26,9 +26,9 @@ def forbid_waiting():
     """In the forward and backward passes of every step but the first."""
     train_step = Trainer.train_step
 
-    def watched(trainer, step, rows):
+    def watched(trainer, step, rows, should_stop):
         if step < 2:
-            return train_step(trainer, step, rows)
+            return train_step(trainer, step, rows, should_stop)
         strategy = trainer.strategy
         with ExitStack() as forbidden:
             if trainer.world.device.type == "cpu":
@@ -42,7 +42,7 @@ def forbid_waiting():
                 type(strategy).all_reduce_gradients(strategy)
 
             strategy.all_reduce_gradients = allow_waiting
-            return train_step(trainer, step, rows)
+            return train_step(trainer, step, rows, should_stop)
 
     Trainer.train_step = watched
 
@@ -62,9 +62,9 @@ class CompileOnce:
                 print(*(node.name for node in graph.graph.nodes), file=file)
             return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
-        def watched(trainer, step, rows):
+        def watched(trainer, step, rows, should_stop):
             with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
-                return train_step(trainer, step, rows)
+                return train_step(trainer, step, rows, should_stop)
 
         torch.compile = lambda function, **options: compile_(function, backend=noting, **options)
         Trainer.train_step = watched

@@ -10,6 +10,7 @@ from itertools import chain
 from kubetune_api.errors import KubetuneError
 from kubetune_api.records import EvaluationRecord, Saved, StepRecord
 from kubetune_api.spec.running import CheckpointSpec
+from kubetune_trainer.model.generation.sampler import StoppedError
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.storage.metadata import snapshot_step_of, wait_until_visible
 from kubetune_trainer.storage.rundir import RunDirectory
@@ -24,10 +25,6 @@ from kubetune_trainer.training.state import TrainState
 from kubetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-
-class _SignalledError(Exception):
-    """Some rank got SIGTERM, and all that was unsaved is now in a checkpoint."""
 
 
 @dataclass(kw_only=True)
@@ -54,7 +51,7 @@ class TrainLoop:
         self._signalled = signalled
         try:
             return self._train(self._restore(checkpoint))
-        except _SignalledError:
+        except StoppedError:
             return None
         except KubetuneError:
             with suppress(Exception):  # The checkpoint that is being written is from before the error.
@@ -66,14 +63,22 @@ class TrainLoop:
         self._evaluate_and_save(step)
         while not self._is_last(step):
             step += 1
-            self._record(self.trainer.train_step(step, self.loader.rows(step)))
-            self._unsaved = True
+            self._take_step(step)
             if self.base_weights.merge_is_due(step, self.loader.total):
                 self._finish_saving(wait=True)  # Or the merge could prune the snapshot that this checkpoint needs.
                 self._emit(Merged(self.base_weights.merge(step, self.trainer.strategy)))
             self._evaluate_and_save(step)
         self._finish_saving(wait=True)
         return self._test(self.state.early_stopper.best_step or step)
+
+    def _take_step(self, step: int) -> None:
+        try:
+            self._record(self.trainer.train_step(step, self.loader.rows(step), self._should_stop))
+        except StoppedError:
+            self.loader.put_back()
+            self._save_if_due(step - 1)
+            raise
+        self._unsaved = True
 
     def _is_last(self, step: int) -> bool:
         return step >= self.loader.total or self.state.early_stopper.should_stop
@@ -102,7 +107,7 @@ class TrainLoop:
             log.info("This run began under another release. Taking the reference for any row whose tokens have changed")
             self.base_weights.rewind(self.trainer.strategy)
             if any(self._should_stop() for _ in self._compute_reference()):
-                raise _SignalledError
+                raise StoppedError
             self._load_weights(step)
 
     def _compute_reference(self) -> Iterator[None]:
@@ -115,8 +120,8 @@ class TrainLoop:
         stopper, every = self.state.early_stopper, self.checkpoint_spec.every
         is_due = stopper.evaluation_is_due(step) if step else self.evaluator.before_training
         if is_due and "validation" in self.evaluator.rows and not self.state.history.evaluated:
-            if record := self.evaluator.run(self.trainer, step, "validation", self._should_stop):
-                self._record(stopper.update(record))
+            with suppress(StoppedError):
+                self._record(stopper.update(self.evaluator.run(self.trainer, step, "validation", self._should_stop)))
             if stopper.should_stop:
                 self._emit(StoppedEarly(step))
         self._save_if_due(step, self._is_last(step) or stopper.best_step == step or bool(every and step % every == 0))
@@ -131,7 +136,7 @@ class TrainLoop:
             self._unsaved, self._saved_at = False, time.monotonic()
         self._finish_saving(wait=is_stopping)
         if is_stopping:
-            raise _SignalledError
+            raise StoppedError
 
     def _finish_saving(self, wait: bool) -> None:
         if saved := self.checkpointer.finished(wait):
@@ -145,9 +150,7 @@ class TrainLoop:
         if "test" in self.evaluator.rows:
             if is_earlier:
                 self._load_weights(step)
-            if not (record := self.evaluator.run(self.trainer, step, "test", self._should_stop)):
-                raise _SignalledError
-            self._record(record)
+            self._record(self.evaluator.run(self.trainer, step, "test", self._should_stop))
         return step
 
     def _load_weights(self, step: int) -> None:

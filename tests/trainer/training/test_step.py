@@ -139,9 +139,7 @@ def test_the_head_sees_only_supervised_positions_a_chunk_at_a_time(job, tiny, mo
         cross_entropy, "linear", lambda x, *weights: seen.append(len(x)) or torch.nn.functional.linear(x, *weights)
     )
     supervised = sum(int((row.labels != -100).sum()) for row in rows)
-    NextTokenLoss(this.manifest.spec.training).loss(decoder, rows, torch.full([len(rows)], 1 / supervised))[
-        0
-    ].backward()
+    NextTokenLoss(this.base).loss(decoder, rows, torch.full([len(rows)], 1 / supervised))[0].backward()
     assert (sum(seen), max(seen)) == (supervised, 7)
 
     reference = stock_model(tiny())

@@ -20,6 +20,7 @@ from kubetune_trainer.data.formats.conversation import Conversation
 from kubetune_trainer.data.rows import IGNORE_INDEX, Row, Rows
 from kubetune_trainer.data.sampling.splits import Splits, sources_of
 from kubetune_trainer.model.forward.classifier import ClassifierRunner
+from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.tasks.objective import Floats, Objective
 from kubetune_trainer.tasks.task import Task
 
@@ -77,11 +78,11 @@ def _class_weights(training: TrainingSpec, counts: dict[str, int]) -> dict[str, 
 
 
 class ClassLoss(Objective[ClassifierRunner]):
-    def __init__(self, training: TrainingSpec, labels: dict[str, int] | None = None) -> None:
-        super().__init__(training)
-        self._labels = list(labels or ())
+    def __init__(self, base: ModelSource) -> None:
+        super().__init__(base)
+        self._labels = list(base.inputs.labels or ())
         self._ids = {label: index for index, label in enumerate(self._labels)}
-        self.class_weights = _class_weights(training, labels or {})
+        self.class_weights = _class_weights(self.training, base.inputs.labels or {})
 
     def weights(self, rows: Rows) -> Floats:
         weights = np.array([self.class_weights[label] for label in rows.groups], dtype=np.float64)

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.data.formats.columns import find_pair
 from kubetune_trainer.data.rows import Row, Rows
 from kubetune_trainer.model.forward.decoder import DecoderRunner
+from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.tasks.likelihood import log_probabilities
 from kubetune_trainer.tasks.objective import Floats, Objective
 from kubetune_trainer.tasks.reference import Reference
@@ -21,8 +21,8 @@ class PreferenceLoss(Objective[DecoderRunner]):
     reference: Reference[DecoderRunner]
     has_dropout = False  # It would add noise to a small difference from the reference.
 
-    def __init__(self, training: TrainingSpec, labels: dict[str, int] | None = None) -> None:
-        super().__init__(training)
+    def __init__(self, base: ModelSource) -> None:
+        super().__init__(base)
         self.reference = Reference(log_probabilities)
 
     def weights(self, rows: Rows) -> Floats:
@@ -31,7 +31,7 @@ class PreferenceLoss(Objective[DecoderRunner]):
     def loss(self, runner: DecoderRunner, rows: Sequence[Row], weights: Tensor) -> tuple[Tensor, Tensor]:
         sides = [side for row in rows for side in row.sides]
         gains = log_probabilities(runner, sides) - self.reference.of(sides, runner.device)
-        margins = self.training.beta * (gains[0::2] - gains[1::2])
+        margins = self.beta * (gains[0::2] - gains[1::2])
         return -logsigmoid(margins) @ weights, margins
 
     def step_metrics(self, rows: Rows, scores: Floats) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.data.formats.columns import find_forgettable
 from kubetune_trainer.data.rows import RETAIN, Row
 from kubetune_trainer.model.forward.decoder import DecoderRunner
+from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.tasks.ga import GradientAscent
 from kubetune_trainer.tasks.likelihood import log_probabilities
 from kubetune_trainer.tasks.reference import Reference
@@ -22,8 +22,8 @@ class NegativePreference(GradientAscent):
     reference: Reference[DecoderRunner]
     has_dropout = False  # It would add noise to a small difference from the reference.
 
-    def __init__(self, training: TrainingSpec, labels: dict[str, int] | None = None) -> None:
-        super().__init__(training)
+    def __init__(self, base: ModelSource) -> None:
+        super().__init__(base)
         self.reference = Reference(log_probabilities, lambda row: row.group != RETAIN)
 
     def _forget_units(self, tokens: Any) -> int:
@@ -31,7 +31,7 @@ class NegativePreference(GradientAscent):
 
     def _forget_terms(self, rows: Sequence[Row], likelihoods: Tensor) -> Tensor:
         gains = likelihoods - self.reference.of(rows, likelihoods.device)
-        return -2 / self.training.beta * logsigmoid(-self.training.beta * gains)
+        return -2 / self.beta * logsigmoid(-self.beta * gains)
 
 
 TASK = Task(find_columns=find_forgettable, objective=NegativePreference, forgets=True)

@@ -25,6 +25,9 @@ class BatchLoader(Protocol):
     def rows(self, step: int) -> Rows:
         """Return a step's global batch. Every rank calls it, for each step in order."""
 
+    def put_back(self) -> None:
+        """Forget the last batch, whose step was abandoned, so that a checkpoint may be saved. The run then stops."""
+
     def iter_all_batches(self) -> Iterator[Rows]:
         """Yield batches from step 1 on, until they have covered every row that the run will train on."""
 
@@ -63,6 +66,9 @@ class _IndexedLoader:
         last = self.total if self._encoder.instructions.vary else min(self.total, self.per_epoch)
         return map(self.rows, range(1, last + 1))
 
+    def put_back(self) -> None:
+        pass
+
     def check(self) -> None:
         pass
 
@@ -92,7 +98,11 @@ class _StreamingLoader:
         self._go_to(stream.start)
 
     def rows(self, step: int) -> Rows:
+        self._before_batch = self._position
         return Rows.of(self._world.broadcast_from_rank0(self._take, BATCH))
+
+    def put_back(self) -> None:
+        self._position = self._before_batch
 
     def iter_all_batches(self) -> Iterator[Rows]:
         rows = (row for row, _ in self._stream.shuffled(self._stream.start))

@@ -76,12 +76,13 @@ def build_trainer(
         batch_size=spec.training.batch_size,
         world=world,
         runner=runner,
-        objective=TASKS[spec.task].objective(spec.training, base.inputs.labels),
+        objective=TASKS[spec.task].objective(base),
         strategy=strategy,
         schedule=Schedule(spec, work.steps),
         row_norms=RowNormCache(blocks),
         scale=LossScale(dtype),
         batcher=MicroBatcher(world, spec.training.seed, runner.padded, tokens, strategy.in_lockstep, limit, one_by_one),
+        longest_input=base.longest_input,
     )
     return trainer, shape
 

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
-
 from kubetune_api.errors import InputError
 from kubetune_api.records import EvaluationRecord, Sample
 from kubetune_api.spec.running import EvaluationSpec
@@ -14,8 +12,7 @@ from kubetune_trainer.data.encoding.preprocessor import Preprocessor
 from kubetune_trainer.data.rows import IGNORE_INDEX, Row, Rows
 from kubetune_trainer.data.sampling.splits import Splits
 from kubetune_trainer.data.templates.base import stop_ids
-from kubetune_trainer.model.forward.decoder import DecoderRunner
-from kubetune_trainer.runtime.heartbeat import tick
+from kubetune_trainer.model.generation.decoding import Decoding
 from kubetune_trainer.training.trainer import Trainer
 
 SplitName = Literal["validation", "test"]
@@ -36,26 +33,17 @@ class Evaluator:
             for split in self.rows
         }
 
-    def run(
-        self, trainer: Trainer, step: int, split: SplitName, should_stop: Callable[[], bool]
-    ) -> EvaluationRecord | None:
-        """Evaluate one split. Returns None if `should_stop` cut it short."""
+    def run(self, trainer: Trainer, step: int, split: SplitName, should_stop: Callable[[], bool]) -> EvaluationRecord:
+        """Evaluate one split. Raises `StoppedError` if `should_stop` cuts it short."""
         rows = self.rows[split]
-        if not (record := trainer.evaluate(step, rows, should_stop)):
-            return None
-        by_length, samples = {}, []
-        for length, blocks in self._recut[split].items():
-            if not (longer := trainer.evaluate(step, blocks, should_stop)):
-                return None
-            by_length[str(length)] = longer.perplexity
-        for index in range(min(self._settings.samples, len(rows))):
-            if should_stop():
-                return None
-            # Every rank generates: each may hold only a shard of the model.
-            with torch.no_grad(), trainer.row_norms.keeping():
-                samples.append(trainer.strategy.forward(self._sample, trainer.runner, rows.read(index)))
-        extras = {"split": split, "perplexity_by_length": by_length or None, "samples": samples or None}
-        return record.model_copy(update=extras)
+        record = trainer.evaluate(step, rows, should_stop)
+        by_length = {
+            str(length): trainer.evaluate(step, blocks, should_stop).perplexity
+            for length, blocks in self._recut[split].items()
+        }
+        shown = [rows.read(index) for index in range(min(self._settings.samples, len(rows)))]
+        samples = self._samples(trainer.policy(should_stop), shown) if shown else None
+        return record.model_copy(update={"split": split, "perplexity_by_length": by_length or None, "samples": samples})
 
     def _in_blocks_of(self, length: int, split: str) -> Rows:
         if length > self._longest_input:
@@ -65,16 +53,20 @@ class Evaluator:
             raise InputError(f"evaluation.lengths: the {split} split has {tokens:,} tokens, too few for {length:,}")
         return blocks
 
-    def _sample(self, decoder: Any, row: Row) -> Sample:
-        assert isinstance(decoder, DecoderRunner)
-        tokenizer, start = self._base.tokenizer, row.prompt_length or min(_DOCUMENT_PROMPT_TOKENS, len(row.labels) // 2)
-        start = min(start, len(row.labels) - 1)
-        most = int(min(self._settings.max_new_tokens, self._longest_input - start))
-        prompt = replace(row, input_ids=row.input_ids[:start])
-        generated = decoder.generate(prompt, most, stop_ids(tokenizer, self._base.template))
-        expected = row.labels[start:][row.labels[start:] != IGNORE_INDEX][: None if row.prompt_length else most]
-        tick()
-        prompt_text, generated_text, expected_text = (
-            tokenizer.decode(list(ids), skip_special_tokens=True) for ids in (prompt.input_ids, generated, expected)
-        )
-        return Sample(prompt=prompt_text, generated=generated_text, expected=expected_text)
+    def _samples(self, policy: Any, rows: list[Row]) -> list[Sample]:
+        tokenizer, most = self._base.tokenizer, self._settings.max_new_tokens or 64
+        starts = [
+            min(row.prompt_length or min(_DOCUMENT_PROMPT_TOKENS, len(row.labels) // 2), len(row.labels) - 1)
+            for row in rows
+        ]
+        prompts = [replace(row, input_ids=row.input_ids[:start]) for row, start in zip(rows, starts, strict=True)]
+        replies = policy.sample(prompts, Decoding(most, stop_ids(tokenizer, self._base.template)))
+        samples = []
+        for row, start, reply in zip(rows, starts, replies, strict=True):
+            expected = row.labels[start:][row.labels[start:] != IGNORE_INDEX][: None if row.prompt_length else most]
+            texts = (
+                tokenizer.decode(list(ids), skip_special_tokens=True)
+                for ids in (row.input_ids[:start], reply, expected)
+            )
+            samples.append(Sample(**dict(zip(("prompt", "generated", "expected"), texts, strict=True))))
+        return samples

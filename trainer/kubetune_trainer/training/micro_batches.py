@@ -1,6 +1,7 @@
 """Splits the global batch across ranks and into micro-batches, and shrinks those after an out-of-memory error."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -46,26 +47,34 @@ class MicroBatcher:
     pads_sequences: bool = False
     """Whether every row must have as many sequences as any other, because each takes a forward pass in lockstep."""
 
-    def split(self, rows: Rows) -> list[MicroBatch]:
-        """Return this rank's micro-batches. In lockstep, every rank gets the same number."""
+    def split(self, rows: Rows, groups: list[list[int]] | None = None) -> list[MicroBatch]:
+        """Return this rank's micro-batches of all rows, or of those in `groups`. In lockstep, all get as many."""
         lengths = rows.lengths.tolist()
+        units = [[row] for row in range(len(rows))] if groups is None else self._cut(groups, lengths)
+        sizes = [sum(lengths[row] for row in unit) for unit in units]
 
         def of_rank(rank: int) -> list[list[int]]:
-            own = rows_of_rank(lengths, rank, self.world.size)
-            return micro_batches(own, lengths, self.micro_batch_tokens, self.padded)
+            own = rows_of_rank(sizes, rank, self.world.size)
+            return micro_batches(own, sizes, self.micro_batch_tokens, self.padded)
 
-        batches = [MicroBatch(indices) for indices in of_rank(self.world.rank)]
+        batches = [MicroBatch([row for at in some for row in units[at]]) for some in of_rank(self.world.rank)]
         if self.in_lockstep:
-            most = max(len(of_rank(rank)) for rank in range(self.world.size))
+            most = max(1, *(len(of_rank(rank)) for rank in range(self.world.size)))
             batches += [MicroBatch([lengths.index(min(lengths))], is_padding=True)] * (most - len(batches))
         return batches
+
+    def _cut(self, groups: list[list[int]], lengths: list[int]) -> list[list[int]]:
+        """Cut each group that is more than a micro-batch, or than a rank's share. Padded rows can share no prompt."""
+        share = math.ceil(sum(lengths[row] for group in groups for row in group) / self.world.size)
+        most = 0 if self.padded else min(self.micro_batch_tokens, share)
+        return [unit for group in groups for unit in micro_batches(group, lengths, most, padded=False)]
 
     def load(self, rows: Rows, weights: NDArray[np.float64], step: int, batch: MicroBatch) -> tuple[list[Row], Tensor]:
         """Read a micro-batch's rows, each with its dropout seed, and send their loss weights to the device."""
         loaded = [rows.read(index, derive_seed(self.seed, "dropout", step, index)) for index in batch.indices]
         if self.pads_sequences and (count := rows.most_sequences) > 1:
             loaded = [row.padded_to(count) for row in loaded]
-        own_weights = np.zeros(len(loaded)) if batch.is_padding else weights[batch.indices]
+        own_weights = weights[batch.indices] * (not batch.is_padding)
         return loaded, to_device(torch.from_numpy(own_weights), self.world.device)
 
     def store(self, results: Tensor, batch: MicroBatch, values: Tensor) -> None:

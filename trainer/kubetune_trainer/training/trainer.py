@@ -20,6 +20,7 @@ from kubetune_trainer.runtime.world import World
 from kubetune_trainer.tasks.objective import Objective
 from kubetune_trainer.training.loss_scale import LossScale
 from kubetune_trainer.training.micro_batches import DeviceMemoryError, MicroBatcher
+from kubetune_trainer.training.policy import LivePolicy
 from kubetune_trainer.training.schedule import Schedule
 
 _BEFORE_ANY_UPDATE = "No weight has been updated yet: check the starting model's weights, or try model.dtype: float32"
@@ -44,19 +45,26 @@ class Trainer:
     row_norms: RowNormCache
     scale: LossScale
     batcher: MicroBatcher
+    longest_input: float
 
-    def train_step(self, step: int, rows: Rows) -> StepRecord:
+    def policy(self, should_stop: Callable[[], bool]) -> LivePolicy:
+        parts = (self.runner, self.strategy, self.batcher, self.row_norms)
+        return LivePolicy(self.world, *parts, self.longest_input, should_stop)
+
+    def train_step(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> StepRecord:
         """Take one optimizer step on the global batch `rows`, accumulating gradients over this rank's micro-batches.
 
         Each row's loss weight is fixed for the whole step, so any split into ranks and micro-batches gives the same
         gradient. The step starts again after a micro-batch's OOM or a float16 overflow, so no row is skipped.
+        It raises `StoppedError` only before it has changed anything.
         """
         start, lr, strategy = time.perf_counter(), self.schedule.lr(step), self.strategy
-        weights = self.objective.weights(rows)
+        trained = self.objective.batch(self.policy(should_stop), step, rows)
+        rows, weights = trained.rows, trained.weights
         self.runner.set_training(self.objective.has_dropout)
 
         while True:
-            micro_batches = self.batcher.split(rows)
+            micro_batches = self.batcher.split(rows, trained.groups)
             self._begin(len(micro_batches))
             scores = torch.zeros(len(rows), dtype=torch.float64, device=self.world.device)
             try:
@@ -88,7 +96,7 @@ class Trainer:
             grad_norm=grad_norm,
             tokens=int(rows.lengths.sum()),
             supervised_tokens=int(rows.supervised.sum()),
-            **self.objective.step_metrics(rows, scores.numpy()),
+            **self.objective.step_metrics(rows, scores.numpy()) | trained.metrics,
             seconds=time.perf_counter() - start,
         )
 
@@ -114,10 +122,12 @@ class Trainer:
 
         return not self.batcher.map(total, rows, np.ones(len(rows)), 0, 1).isfinite().all()
 
-    def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord | None:
-        """Compute the loss and the task's metrics over every row once. Returns None if `should_stop` says so."""
+    def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord:
+        """Compute the loss and the task's metrics over every row once. Raises `StoppedError` if `should_stop` says so."""
+        policy = self.policy(should_stop)
+        held_out = self.objective.held_out_batch(policy, rows)
+        rows, weights, results = held_out.rows, held_out.weights, np.empty((len(held_out.rows), 2))
         self.runner.set_training(False)
-        weights, results = self.objective.weights(rows), np.empty((len(rows), 2))
 
         def loss_and_score(own_rows: Sequence[Row], own_weights: Tensor) -> Tensor:
             loss, scores = self.strategy.forward(self.objective.loss, self.runner, own_rows, own_weights)
@@ -125,8 +135,7 @@ class Trainer:
 
         with self.row_norms.keeping():
             for part in self.eval_batches(rows):
-                if should_stop():
-                    return None
+                policy.stop_if_signalled()
                 results[part] = self.batcher.map(loss_and_score, rows.select(part), weights[part], step, 2).cpu()
         loss = float(results[:, 0].sum())
         self._require_finite(step, {"evaluation loss": loss})
@@ -136,7 +145,7 @@ class Trainer:
             loss=loss,
             rows=len(rows),
             supervised_tokens=int(rows.supervised.sum()),
-            **self.objective.eval_metrics(rows, results[:, 1], loss),
+            **self.objective.eval_metrics(rows, results[:, 1], loss) | held_out.metrics,
         )
 
     def eval_batches(self, rows: Rows) -> list[Integers]:

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.dropout import seed_device, uncompiled
+from kubetune_trainer.model.forward.kv_cache import KVCache
 from kubetune_trainer.model.kernels.tiled_attention import LONGEST_ROW, TiledAttention, tiles_of
 from kubetune_trainer.model.positions.modeling_positioned_llama import Alibi
 from kubetune_trainer.runtime.device import to_device
@@ -30,6 +31,7 @@ def _attend(
     attention_mask: int | None,
     *,
     batch_info: PackedBatchInfo,
+    kv_cache: KVCache | None = None,
     alibi: Alibi | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -38,6 +40,10 @@ def _attend(
     if unusual := [name for name in ("softcap", "s_aux", "position_bias") if extras.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unusual[0]}")
     window, dtype, sharing = attention_mask, value.dtype, batch_info.sharing
+    if kv_cache and kv_cache.is_decoding:
+        return kv_cache.attend(query, key, value, window, scaling), None
+    if kv_cache:
+        kv_cache.store(key, value, sharing)
     if (
         batch_info.tiled
         and not (alibi or dropout)

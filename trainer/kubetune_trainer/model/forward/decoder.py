@@ -1,18 +1,19 @@
 """Runs a causal language model on rows, and returns the hidden states that its head would take."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from kubetune_api.errors import InputError
-from kubetune_trainer.data.rows import Row
+from kubetune_trainer.data.rows import Integers, Row
 from kubetune_trainer.model.forward.attention import PACKED_ATTENTION, why_no_flash
 from kubetune_trainer.model.forward.head import Head
+from kubetune_trainer.model.forward.kv_cache import KVCache
 from kubetune_trainer.model.forward.prefixes import SharedPrefixes, distinct_tokens
 from kubetune_trainer.model.forward.runner import ModelRunner, distance
 from kubetune_trainer.model.forward.vision import Vision
@@ -33,6 +34,7 @@ class DecoderRunner(ModelRunner):
         super().__init__(model, dtype, attention)
         self._vision, self._stock_attention = vision, model.config._attn_implementation
         self._shares_prefixes, self._is_random = False, True
+        self._kv_cache: KVCache | None = None
         with self._autocast():
             self.head = Head(model, dtype)
         self._choose_attention(attention)
@@ -67,32 +69,58 @@ class DecoderRunner(ModelRunner):
         """Return the head's input at every token of every row, in order: [tokens, width]."""
         return self._outputs(rows)
 
-    @torch.no_grad()
-    def generate(self, prompt: Row, most: int, stops: list[int]) -> list[int]:
-        """Generate greedily, with the model's own attention and its KV cache."""
-        settings = GenerationConfig(
-            max_new_tokens=most,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            eos_token_id=stops,
-            use_cache=True,
-        )
+    # For the sampler
+
+    @property
+    def takes_images(self) -> bool:
+        return self._vision is not None
+
+    @property
+    def can_cache_packed_rows(self) -> bool:
+        """Whether a token's state was found to depend on nothing but its position and what attention gives it."""
+        return self._shares_prefixes
+
+    @contextmanager
+    def generating(self, packed: bool) -> Iterator[None]:
+        """Prepare for `prefill` and `decode` if `packed`, and otherwise for `call` with the model's own attention."""
         self.set_training(False)
-        self._batch_info.lengths = [len(prompt.input_ids)]
-        self._use_attention(self._stock_attention)
+        if switches := not (packed or self.padded):
+            self.model.set_attn_implementation(self._stock_attention)
         try:
             with self._autocast(), torch.compiler.set_stance("force_eager"):
-                output = self.model.generate(
-                    **self._stock_inputs([prompt]), generation_config=settings, synced_gpus=False
-                )
+                yield
         finally:
-            self._use_attention(PACKED_ATTENTION)
-        return list(output[0, len(prompt.input_ids) :].tolist())
+            self._kv_cache = None
+            if switches:
+                self.model.set_attn_implementation(PACKED_ATTENTION)
 
-    def _use_attention(self, name: str) -> None:
-        if not self.padded:
-            self.model.set_attn_implementation(name)
+    def prefill(self, prompts: Sequence[Row], cache: KVCache) -> Tensor:
+        self._kv_cache = cache
+        return self.hidden_states(prompts)
+
+    def decode(self, tokens: Integers, positions: Integers, cache: KVCache) -> Tensor:
+        """Return the head's input after one more token for each of the cache's rows."""
+        self._kv_cache, self._batch_info.lengths, self._batch_info.sharing = cache, [1] * len(tokens), None
+        return self._run_packed(tokens, positions)
+
+    def image_inputs(self, row: Row) -> dict[str, Tensor]:
+        seen = self._vision.inputs(row) if self._vision else {}
+        return {name: to_device(tensor, self.device) for name, tensor in seen.items()}
+
+    def call(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Call the whole model, so that all it does before the head is done, but hand the head no positions.
+
+        Returns what the head would have taken, and the model's output.
+        """
+        taken = []
+
+        def intercept(_head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self.head.layer.register_forward_pre_hook(intercept):
+            output = self.model(**inputs)
+        return taken[0], output
 
     def _affect_each_other(self, rows: Sequence[Row]) -> bool:
         return self._vision is not None or super()._affect_each_other(rows)
@@ -105,7 +133,7 @@ class DecoderRunner(ModelRunner):
                 self._batch_info.lengths = [len(rows[0].input_ids)]
                 self._draw_dropout_keys()
             real = np.arange(max(self._batch_info.lengths)) < np.array(lengths)[:, None]
-            return self._run(**self._stock_inputs(rows))[self.tensor(np.flatnonzero(real))]
+            return self._run(**self._pad(rows), **self.image_inputs(rows[0]))[self.tensor(np.flatnonzero(real))]
         tokens = np.concatenate([row.input_ids for row in rows])
         positions = np.concatenate([np.arange(length) for length in self._batch_info.lengths])
         may_share = self._shares_prefixes and not (self.model.training and self._is_random)
@@ -113,31 +141,22 @@ class DecoderRunner(ModelRunner):
             kept, sources, counts = distinct
             tokens, positions = tokens[kept], positions[kept]
             self._batch_info.sharing = SharedPrefixes(self.tensor(kept), self.tensor(sources), counts)
+        hidden = self._run_packed(tokens, positions)
+        return self._batch_info.sharing.spread(hidden) if self._batch_info.sharing else hidden
+
+    def _run_packed(self, tokens: Integers, positions: Integers) -> Tensor:
         input_ids = self.tensor(tokens)[None]
-        hidden = self._run(
+        return self._run(
             input_ids=input_ids,
             position_ids=self.tensor(positions)[None],
             # With no mask, transformers would wait for the device to tell it whether there are several rows.
             attention_mask=torch.ones_like(input_ids),
             batch_info=self._batch_info,
+            **({"kv_cache": self._kv_cache} if self._kv_cache else {}),
         )
-        return self._batch_info.sharing.spread(hidden) if self._batch_info.sharing else hidden
-
-    def _stock_inputs(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        seen = self._vision.inputs(rows[0]) if self._vision else {}
-        return self._pad(rows) | {name: to_device(tensor, self.device) for name, tensor in seen.items()}
 
     def _run(self, **inputs: Any) -> Tensor:
-        """Call the whole model, so that all it does before the head is done, but hand the head no positions."""
-        taken = []
-
-        def intercept(_head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-            taken.append(arguments[0])
-            return arguments[0][:, :0]
-
-        with self.head.layer.register_forward_pre_hook(intercept):
-            self.model(**inputs, use_cache=False)
-        return taken[0].flatten(0, 1)
+        return self.call(**inputs, use_cache=False)[0].flatten(0, 1)
 
     def _choose_attention(self, wanted: str) -> None:
         blocker = "it takes images" if self._vision else why_no_flash(self.device, self.dtype)

@@ -48,6 +48,11 @@ def longest_unscaled(config: Any) -> float:
     return math.inf
 
 
+def rescaling_length(config: Any) -> float:
+    """Return the length past which LongRoPE takes other frequencies, so that all cached keys are wrong."""
+    return longest_unscaled(config) if _rope(config).get("rope_type") == "longrope" else math.inf
+
+
 def forget_earlier_lengths(model: nn.Module) -> None:
     """Reset dynamic RoPE before each pass. It would keep the frequencies of the longest input so far."""
 
