@@ -106,6 +106,8 @@ class Inputs(Record):
     """A classifier's labels in the order of their ids, each with its number of training rows."""
     untrained_tokens: list[int] = []
     """The markers in the rows whose embeddings the base never trained. Their rows train, as those of new tokens do."""
+    reaches_experts: bool = True
+    """Whether fused experts are adapted, quantised and balanced."""
 
 
 class HashedFile(Record):
@@ -134,6 +136,8 @@ class RunRecord(Inputs):
     dtype: Literal["float32", "bfloat16", "float16"]
     """What model.dtype came to on the hardware of the first start."""
     versions: dict[str, str]
+    reaches_experts: bool = False
+    """Release 0.1.0 left them alone, and did not write this."""
     model_files: dict[str, HashedFile] = {}
     """Each file of a local model, by its path from the manifest."""
     finished: Finished | None = None
