@@ -83,6 +83,23 @@ class Result(Report):
     eval_loss: FiniteFloat | None = None
     exports: dict[str, str] = {}
     """The finished export's folders by name (model, adapter), even if an upload failed. Only node 0 reports them."""
+    model_digest: str | None = None
+    """A hash of the files of model/, but for its card. Only a termination message has it."""
+
+
+class Origin(Record):
+    """The checkpoint of another run that training.continueFrom starts from."""
+
+    run_id: str
+    step: int
+    digest: str
+    """A hash of its weights and optimizer state."""
+    snapshot: int | None = None
+    """The step of the snapshot that it stands on. This run has a copy of that as its snapshot 0."""
+    merges: int = 0
+    """The ReLoRA merges that this snapshot holds."""
+    labels: list[str] | None = None
+    """A classifier's labels, in the order of their ids."""
 
 
 class Inputs(Record):
@@ -108,6 +125,7 @@ class Inputs(Record):
     """The markers in the rows whose embeddings the base never trained. Their rows train, as those of new tokens do."""
     reaches_experts: bool = True
     """Whether fused experts are adapted, quantised and balanced."""
+    origin: Origin | None = None
 
 
 class HashedFile(Record):
@@ -123,6 +141,8 @@ class Finished(Record):
     """The step to export."""
     selection: dict[str, Any]
     """The settings that chose that step."""
+    scorers: dict[str, str] = {}
+    """Those of that step's evaluations, as in `EvaluationRecord`."""
     report: Report
     unlisted_dtype: str | None = None
     """The export.dtype of an export that release 0.1.0 made of this step, which has no export.json to say so."""
@@ -151,6 +171,8 @@ class ExportRecord(Record):
     step: int = 0
     dtype: str | None = None
     """The export.dtype under which model/ was written."""
+    scorers: dict[str, str] | None = None
+    """Those behind the figures on model/'s card, as in `EvaluationRecord`."""
     files: dict[str, str] = {}
     """Empty where the export was removed, and the folder holds only the user's files."""
 
@@ -242,6 +264,8 @@ class EvaluationRecord(Measurement):
     labels: dict[str, LabelMetrics] | None = None
     confusion: dict[str, dict[str, int]] | None = None
     """Rows by true label, then by predicted label. Zeros are left out."""
+    scorers: dict[str, str] | None = None
+    """By name, a hash of each scorer's settings and file. Figures are comparable only under the same hash."""
     worst: list[Sample] | None = None
     """The rows that the scorers liked least."""
     best: bool | None = None
