@@ -77,11 +77,9 @@ _DEEPSPEED = "self.runtime.strategy == 'deepspeed'"
 
 SPLIT_WEIGHTS = Rule(
     "model.quantization",
-    "fsdp and ZeRO stage 3 split each weight between processes, which cannot be done to a packed one. "
-    "Use ddp or a lower stage, or no quantisation",
-    "self.model.quantization == 'none'"
-    f" || self.runtime.strategy != 'fsdp' && !({_DEEPSPEED} && self.runtime.deepspeed.stage == 3)",
-    lambda s: s.model.quantization == "none" or (s.runtime.strategy != "fsdp" and s.runtime.deepspeed.stage != 3),
+    "ZeRO stage 3 cannot split a packed weight between processes. Use fsdp, which can, or a lower stage",
+    f"self.model.quantization == 'none' || !({_DEEPSPEED} && self.runtime.deepspeed.stage == 3)",
+    lambda s: s.model.quantization == "none" or s.runtime.deepspeed.stage != 3,
 )
 ENGINE_RULES = (
     SPLIT_WEIGHTS,

@@ -222,10 +222,9 @@ spec:
               message: 'the task does not read a column that is named: chosen and rejected are for dpo, label is for classify
                 and kto, forget is for ga and npo'
               fieldPath: .data.columns
-            - rule: self.model.quantization == 'none' || self.runtime.strategy != 'fsdp' && !(self.runtime.strategy == 'deepspeed'
-                && self.runtime.deepspeed.stage == 3)
-              message: fsdp and ZeRO stage 3 split each weight between processes, which cannot be done to a packed one. Use
-                ddp or a lower stage, or no quantisation
+            - rule: self.model.quantization == 'none' || !(self.runtime.strategy == 'deepspeed' && self.runtime.deepspeed.stage
+                == 3)
+              message: ZeRO stage 3 cannot split a packed weight between processes. Use fsdp, which can, or a lower stage
               fieldPath: .model.quantization
             - rule: self.training.optimizer != 'adamw8bit' || self.runtime.strategy in ['auto', 'ddp']
               message: adamw8bit packs its state in blocks that fsdp and deepspeed would cut through. Use adamw, which they

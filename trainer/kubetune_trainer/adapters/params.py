@@ -131,7 +131,6 @@ class TrainableParams:
             plain = self._frozen_layers[name]
             self._frozen_layers[name] = QuantizedLinear(plain, self._quantization(name), self._device, self._dtype)
             self._model.set_submodule(name, self._frozen_layers[name])
-            release(plain.weight)
         for name, layer in self.layers.items():
             layer.base, layer.rounding = self._frozen_layers[name], None
             self._model.set_submodule(name, layer)
@@ -157,7 +156,7 @@ class TrainableParams:
         for name, layer in self.layers.items():
             plain = other.layers[name].base
             if isinstance(layer.base, QuantizedLinear):
-                layer.base.pack(plain, self._quantization(name))
+                layer.base.packed.repack(matrix_of(plain), self._quantization(name), assign)
             else:
                 assign(layer.base.weight, self._narrowed(name, plain.weight, layer.base.weight.dtype))
             release(plain.weight)
@@ -215,7 +214,7 @@ class TrainableParams:
 
     def _rounded(self, name: str, matrix: Tensor) -> Tensor:
         if name in self.quantized:
-            return self._quantization(name).pack(matrix, self._device, self._dtype)().cpu()
+            return self._quantization(name).round_trip(matrix, self._device, self._dtype)
         if isinstance(self._frozen_layers[name], Conv1D):  # The draws follow the order in which it is stored.
             return self._narrowed(name, matrix.T, self._dtype).T
         return self._narrowed(name, matrix, self._dtype)

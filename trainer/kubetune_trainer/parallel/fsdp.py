@@ -2,6 +2,7 @@
 
 The adapter's own tensors and the model's vectors are small. They stay replicated, and their gradients are all-reduced
 once a step as under DDP. So no adapter needs to know of sharding, and a frozen block only ever all-gathers.
+A quantised matrix is sharded and gathered as its packed bytes.
 """
 
 import math
@@ -14,10 +15,33 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from kubetune_trainer.model.weights.placement import Placement
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.strategy import ParallelSetup
+from kubetune_trainer.runtime.world import World
 
 T = TypeVar("T")
+
+
+def shard(
+    root: nn.Module, blocks: list[nn.Module], placement: Placement, world: World, shards: int, whole: set[Tensor]
+) -> None:
+    """Move a model to its devices and shard it, a block at a time. Each rank keeps all of the tensors in `whole`."""
+    world.ensure_group()
+    copies = world.size // shards
+    axes = {"copy": copies, "shard": shards} if copies > 1 else {"shard": shards}
+    mesh = init_device_mesh(world.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    precision = MixedPrecisionPolicy(placement.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    kept = {
+        weight for weight in root.parameters() if weight.ndim < 2 or weight in whole or weight in placement.keep_in_fp32
+    }
+    for unit in (*blocks, root):
+        moved = placement.move(unit)
+        sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=kept)
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+        for weight in set(moved) - kept:
+            weight.data = weight.new_empty(0)  # A slice has taken its place.
 
 
 class FullySharded(DataParallel):
@@ -25,28 +49,11 @@ class FullySharded(DataParallel):
     _root: Any
 
     def _distribute(self, setup: ParallelSetup) -> dict[str, Tensor]:
-        self.world.ensure_group()
-        copies, dtype = self.world.size // setup.shards, setup.placement.dtype
-        axes = {"copy": copies, "shard": setup.shards} if copies > 1 else {"shard": setup.shards}
-        mesh = init_device_mesh(self.world.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-
-        fully_trained, paths = (
-            self.adapter.fully_trained,
-            {weight: path for path, weight in setup.model.named_parameters()},
-        )
-        added = {tensor for name, tensor in self.adapter.tensors().items() if name not in fully_trained}
-        kept = {
-            weight for weight in paths if weight.ndim < 2 or weight in added or weight in setup.placement.keep_in_fp32
-        }
+        fully_trained = self.adapter.fully_trained
+        paths = {weight: path for path, weight in setup.model.named_parameters()}
         homes = {name: paths[weight] for name, weight in fully_trained.items()}
-        for unit in (*setup.blocks, self._root):
-            moved = setup.placement.move(unit)
-            sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=kept)
-            sharded.set_gradient_divide_factor(1)
-            sharded.set_force_sum_reduction_for_comms(True)
-            for weight in set(moved) - kept:
-                weight.data = weight.new_empty(0)  # A slice has taken its place.
+        added = {tensor for name, tensor in self.adapter.tensors().items() if name not in fully_trained}
+        shard(self._root, setup.blocks, setup.placement, self.world, setup.shards, added)
         fully_trained |= {name: setup.model.get_parameter(path) for name, path in homes.items()}
 
         tensors = self.adapter.tensors()

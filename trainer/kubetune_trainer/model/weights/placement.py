@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kubetune_trainer.model.weights.quantization import PackedMatrices
 from kubetune_trainer.model.weights.rounding import round_stochastically
 from kubetune_trainer.runtime.paging import release
 
@@ -28,7 +29,7 @@ class Placement:
             buffer.data = buffer.data.to(device)
 
     def move(self, module: nn.Module) -> list[nn.Parameter]:
-        """Move a module's weights. Returns those that had not moved before."""
+        """Move a module's weights, and pack the quantised ones. Returns those that had not moved before."""
         moved = [weight for weight in module.parameters() if weight in self._waiting]
         for weight in moved:
             stored, dtype = weight.data, self._waiting.pop(weight)
@@ -38,4 +39,5 @@ class Placement:
             # Always a copy: a view of a file has that file's alignment, on which a matmul's last bit can depend.
             weight.data = source.to(self._device, dtype if stored.is_floating_point() else None, copy=True)
             release(stored)
-        return moved
+        packed = [part for part in module.modules() if isinstance(part, PackedMatrices)]
+        return moved + [weight for part in packed for weight in part.place()]

@@ -1,11 +1,11 @@
-"""Frozen linear layers in 4 or 8 bits.
+"""Frozen linear layers and experts in 4 or 8 bits.
 
 bitsandbytes packs and unpacks the weights; the matmul is an ordinary one with the unpacked matrix. Its own layers
 would also round activations (int8), which no unquantised export could reproduce, and on some CPUs one evaluation
 leaves them with no backward pass (nf4).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,31 +13,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from kubetune_trainer.model.weights.experts import Stack
 from kubetune_trainer.model.weights.linear import matrix_of
-from kubetune_trainer.runtime.bnb import bitsandbytes
+from kubetune_trainer.model.weights.packing import FORMATS
+from kubetune_trainer.runtime.heartbeat import tick
+from kubetune_trainer.runtime.paging import release
 
 Unpack = Callable[[], Tensor]
-
-
-def _pack_nf4(matrix: Tensor) -> Callable[[torch.dtype], Tensor]:
-    functional = bitsandbytes().functional
-    packed, state = functional.quantize_4bit(matrix, blocksize=64, compress_statistics=True, quant_type="nf4")
-
-    def unpack(dtype: torch.dtype) -> Tensor:
-        state.dtype = dtype
-        unpacked: Tensor = functional.dequantize_4bit(packed, state)
-        return unpacked
-
-    return unpack
-
-
-def _pack_int8(matrix: Tensor) -> Callable[[torch.dtype], Tensor]:
-    packed, largest, _ = bitsandbytes().functional.int8_vectorwise_quant(matrix.half())
-    scale = largest.float()[:, None] / 127
-    return lambda dtype: torch.mul(packed, scale, out=torch.empty_like(packed, dtype=dtype))  # in one kernel
-
-
-_FORMATS = {"nf4": _pack_nf4, "int8": _pack_int8}
+Assign = Callable[[Tensor, Tensor], object]
+"""Sets a frozen weight, of which this rank may hold a shard, to a whole value."""
 
 
 @dataclass(frozen=True)
@@ -46,20 +30,42 @@ class Quantization:
     merged_rank: int = 0
     """The rank of the adapter that has been merged into the matrix, if one has."""
 
-    def pack(self, matrix: Tensor, device: torch.device, dtype: torch.dtype) -> Unpack:
+    def round_trip(self, matrices: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Quantise and dequantise a matrix or a stack of them, on `device`, since kernels may round differently."""
+        result = torch.empty(matrices.shape, dtype=dtype, device=matrices.device)
+        for matrix, rounded in zip(_each(matrices), _each(result), strict=True):
+            parts, factors = self.pack(matrix, device, dtype)
+            rounded.copy_(self.unpack([p[None] for p in parts], [f[None] for f in factors], matrix.shape, dtype)[0])
+        return result
+
+    def pack(
+        self, matrix: Tensor, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Return the format's parts, and after a merge the two factors of a correction to them."""
         matrix = matrix.detach().to(device, torch.float32).contiguous()
-        unpack = _FORMATS[self.kind](matrix)
+        parts = FORMATS[self.kind].pack(matrix)
         if not self.merged_rank:
-            return lambda: unpack(dtype)
+            return parts, ()
         # Merged updates are mostly smaller than the gap between two levels, so packing alone would undo the training so
         # far. But they have low rank, and stand out in what packing leaves over. Keep that, at about a bit a weight.
         rank = max(2 * self.merged_rank, matrix.numel() // (16 * sum(matrix.shape)))
-        left, right = (factor.to(dtype) for factor in _low_rank(matrix - unpack(torch.float32), rank))
-        return lambda: unpack(dtype).addmm_(left, right)
+        left_over = matrix - self.unpack([part[None] for part in parts], (), matrix.shape, torch.float32)[0]
+        return parts, [factor.to(dtype) for factor in _low_rank(left_over, rank)]
 
-    def round_trip(self, matrix: Tensor, device: torch.device) -> Tensor:
-        """Quantise and dequantise a matrix to float32, on `device`, since kernels may round differently."""
-        return self.pack(matrix, device, torch.float32)().to(matrix.device)
+    def unpack(
+        self, parts: Sequence[Tensor], factors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        """Unpack several matrices, given what `pack` returned for them, stacked."""
+        matrices = FORMATS[self.kind].unpack(parts, shape[-2], shape[-1], dtype)
+        if factors and len(matrices) == 1:
+            matrices[0].addmm_(factors[0][0], factors[1][0])
+        elif factors:
+            matrices.baddbmm_(*factors)
+        return matrices
+
+
+def _each(matrices: Tensor) -> Sequence[Tensor]:
+    return matrices.unbind() if matrices.ndim == 3 else [matrices]
 
 
 def _low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -70,6 +76,66 @@ def _low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return basis, basis.T @ matrix
 
 
+class PackedMatrices(nn.Module):
+    """One frozen matrix or a stack of them, packed.
+
+    The bulk is in integer parameters, which FSDP shards and gathers like any other, and never casts. Nothing is packed
+    before `place`, so that a sharded model is never whole on one device.
+    """
+
+    def __init__(self, matrices: Tensor, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
+        """Take [out, in] or [matrices, out, in], to be unpacked on `device` in `dtype`."""
+        super().__init__()
+        self.device, self.dtype = device, dtype
+        self._count, self._matrix_shape = matrices.shape[:-2].numel(), matrices.shape[-2:]
+        self._quantization, self._waiting = quantization, [matrices.detach()]
+        self._bulk: list[str] = []
+        self._scales: Sequence[Tensor] = ()
+        self._factors: Sequence[Tensor] = ()
+
+    def place(self) -> list[nn.Parameter]:
+        """Pack the matrices, unless that has been done. Returns the new parameters."""
+        if not self._waiting:
+            return []
+        for index, part in enumerate(self._packed(self._waiting.pop())):
+            self._bulk.append(f"codes_{index}")
+            self.register_parameter(self._bulk[-1], nn.Parameter(part, requires_grad=False))
+        return list(self.parameters())
+
+    def repack(self, matrices: Tensor, quantization: Quantization, assign: Assign) -> None:
+        self._quantization = quantization
+        for name, part in zip(self._bulk, self._packed(matrices.detach()), strict=True):
+            assign(getattr(self, name), part)
+
+    def unpack(self, which: slice = slice(None)) -> Tensor:
+        """Unpack some of the matrices, as [matrices, out, in]."""
+        self.place()
+        parts = [*(getattr(self, name).view(self._count, -1) for name in self._bulk), *self._scales]
+        factors = [factor[which] for factor in self._factors]
+        return self._quantization.unpack([part[which] for part in parts], factors, self._matrix_shape, self.dtype)
+
+    def _packed(self, matrices: Tensor) -> list[Tensor]:
+        """Pack them one at a time, and keep the small parts. Returns the bulk, in columns that shard evenly."""
+        packed = [self._quantization.pack(matrix, self.device, self.dtype) for matrix in _each(matrices)]
+        release(matrices if matrices.is_contiguous() else matrices.mT)
+        tick()
+        parts, self._factors = (list(map(torch.stack, zip(*side, strict=True))) for side in zip(*packed, strict=True))
+        self._scales = [part for part in parts if part.is_floating_point()]
+        return [part.view(-1, 1) for part in parts if not part.is_floating_point()]
+
+
+class QuantizedStack(PackedMatrices):
+    """Takes the place of a stack of experts, and is indexed as that parameter was."""
+
+    def __init__(self, stack: Stack, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(stack.oriented(stack.weight), quantization, device, dtype)
+        self.shape, self._is_transposed = stack.weight.shape, stack.is_transposed
+
+    def __getitem__(self, experts: int | slice) -> Tensor:
+        matrices = self.unpack(experts) if isinstance(experts, slice) else self.unpack(slice(experts, experts + 1))[0]
+        return matrices.mT if self._is_transposed else matrices
+
+
 class QuantizedLinear(nn.Module):
     def __init__(self, layer: Any, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -77,10 +143,10 @@ class QuantizedLinear(nn.Module):
         self.bias = layer.bias
         self.out_features, self.in_features = matrix_of(layer).shape
         self._transposed = isinstance(layer, Conv1D)
-        self.pack(layer, quantization)
+        self.packed = PackedMatrices(matrix_of(layer), quantization, device, dtype)
 
-    def pack(self, layer: nn.Module, quantization: Quantization) -> None:
-        self.unpack = quantization.pack(matrix_of(layer), self.device, self.dtype)
+    def unpack(self) -> Tensor:
+        return self.packed.unpack()[0]
 
     @property
     def weight(self) -> Tensor:
