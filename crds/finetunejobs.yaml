@@ -1088,6 +1088,12 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 256
+                  transform:
+                    description: FILE.py:FUNCTION. It is given each row of each source as a dict, and returns a dict, or None
+                      to drop the row.
+                    type: string
+                    maxLength: 4096
+                    pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
                   columns:
                     description: 'Which columns to read. Default: found by name.'
                     type: object

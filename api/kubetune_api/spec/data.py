@@ -12,6 +12,15 @@ SPLITS = ("train", "validation", "test")
 _PATHS = ("path", "source", "target")
 _CREDENTIALS = "^..://[^/]*[:@]"  # A longer pattern is over the API server's budget for the cost of a rule.
 
+Function = Annotated[str, Field(max_length=4096, pattern=r"^.+\.py:[A-Za-z_][A-Za-z0-9_]*$")]
+"""FILE.py:FUNCTION. The file is found as a data file is."""
+
+
+def split_function(function: str) -> tuple[str, str]:
+    """Return the file and the name of a `Function`."""
+    file, _, name = function.rpartition(":")
+    return file, name
+
 
 class Columns(Section):
     prompt: Name | None = None
@@ -155,6 +164,8 @@ class DataSpec(Section):
     """The share of the validation rows to hold out for the test, drawn from the seed."""
     version: Name | None = None
     """Any text. Changing it starts a new run, on whatever the paths hold by then."""
+    transform: Function | None = None
+    """FILE.py:FUNCTION. It is given each row of each source as a dict, and returns a dict, or None to drop the row."""
     columns: Columns = Columns()
     """Which columns to read. Default: found by name."""
     template: Literal["auto", "chat", "chatml", "plain", "alpaca"] = "auto"

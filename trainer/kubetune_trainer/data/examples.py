@@ -1,7 +1,7 @@
 """Turns raw rows into examples: their columns are interpreted, and they are not yet tokenised."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import compress
@@ -25,9 +25,11 @@ from kubetune_trainer.data.formats.train_flags import row_is_trained
 from kubetune_trainer.data.images import Image, find_image
 from kubetune_trainer.data.readers.sources import Cursor, PinnedSource, RawRow
 from kubetune_trainer.data.readers.text_files import MAX_ROW_CHARACTERS, TOO_LONG
+from kubetune_trainer.data.readers.transform import transformed
 from kubetune_trainer.data.readers.values import Unreadable
 from kubetune_trainer.data.rows import FORGET, IGNORE_INDEX, RETAIN
 from kubetune_trainer.data.templates import Template
+from kubetune_trainer.runtime.heartbeat import tick
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,11 @@ _MOST_NAMED = 20
 class Tokens:
     input_ids: list[int]
     labels: list[int]
+
+    @property
+    def prompt_length(self) -> int:
+        """The tokens before the first that is trained."""
+        return next((at for at, label in enumerate(self.labels) if label != IGNORE_INDEX), 0)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Example:
     images: tuple[Image, ...] = ()
     unread: tuple[str, ...] = ()
     """The row's columns, and its messages' keys, that nothing reads."""
+    row: dict[str, Any] | None = None
+    """The row itself, where it is kept for a scorer."""
 
     @property
     def size(self) -> int:
@@ -80,14 +89,33 @@ class Reader:
     forgets_by_default: bool
     template: Template
 
-    def examples(self, source: PinnedSource, start: Cursor = Cursor()) -> Iterator[tuple[Cursor, Example]]:  # noqa: B008
+    def examples(
+        self,
+        source: PinnedSource,
+        start: Cursor = Cursor(),  # noqa: B008
+        keep_rows: bool = False,
+        on_filtered: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[tuple[Cursor, Example]]:
+        """Yield the examples. `on_filtered` is given the number of each row that data.transform drops."""
+        for record, example in self.read(source, start, keep_rows):
+            if example:
+                yield record.cursor, example
+            else:
+                on_filtered(record.cursor.row)
+                tick()
+
+    def read(self, source: PinnedSource, start: Cursor, keep_rows: bool) -> Iterator[tuple[RawRow, Example | None]]:
+        """Yield each row as it stands in the source, with its example unless data.transform drops it."""
         columns, grouped = source.columns, None
         find = lru_cache(256)(lambda names: self.find(Header(names, columns)))
         for record in source.records(find, start):
-            with with_location(record.where):
-                if not isinstance(record.value, dict):
-                    raise InputError("a row must be an object with named fields")
-                row = _flattened(record.value)
+            if not isinstance(record.value, dict):
+                raise InputError(f"{record.where}: a row must be an object with named fields")
+            if (given := transformed(source.transform, record) if source.transform else record.value) is None:
+                yield record, None
+                continue
+            with with_location(f"{record.where}, after data.transform" if source.transform else record.where):
+                row = _flattened(given)
                 found = self._meant(row, find(tuple(row)), columns)
                 example = self._example(replace(record, value=row), found, source)
                 if max(map(_length, example.contents)) > MAX_ROW_CHARACTERS:
@@ -96,7 +124,8 @@ class Reader:
                     raise InputError("either every row of a source has a forget column, or none has")
             grouped = bool(example.group)
             contents = example.contents if self._is_trained(example, row, found) else []
-            yield record.cursor, replace(example, contents=contents, unread=self._unread(example, row, found))
+            unread = self._unread(example, row, found) if self.conversations.needs_replies else ()  # Scorers read any.
+            yield record, replace(example, contents=contents, unread=unread, row=given if keep_rows else None)
 
     def _unread(self, example: Example, row: dict[str, Any], found: ColumnMap) -> tuple[str, ...]:
         read = found.names - {found.tools} if self.template.ignores_tools else found.names
@@ -133,7 +162,7 @@ class Reader:
     def _is_trained(self, example: Example, row: dict[str, Any], found: ColumnMap) -> bool:
         """Return whether no flag excludes the row. One that is marked as bad may still be one to forget."""
         conversations = [content for content in example.contents if isinstance(content, Conversation)]
-        if not found.label and not all(conversation.replies for conversation in conversations):
+        if self.conversations.needs_replies and not found.label and not all(c.replies for c in conversations):
             return False
         is_forgotten = example.group == FORGET or (self.forgets_by_default and not example.group)
         return is_forgotten or all(row_is_trained(name, row[name], True) for name in found.train_flags)

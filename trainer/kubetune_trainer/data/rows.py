@@ -1,10 +1,11 @@
 """Tokenised rows: one `Row` for each example, and `Rows` for a batch or a split."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,26 @@ IGNORE_INDEX = -100
 FORGET, RETAIN = "forget", "retain"
 
 Integers = NDArray[np.int64]
+
+
+class Origin(NamedTuple):
+    """What a scorer needs of the example that a row was made from."""
+
+    where: str
+    """Such as `train.jsonl, line 3`."""
+    row: dict[str, Any]
+    """As it was read, or as data.transform returned it. A value that JSON lacks is text, but bytes are null."""
+    prompt: str = ""
+    """The user's last message before the reply, with its instruction and with no template."""
+    expected: str | None = None
+    """The whole text of the reply that follows the row's `prompt_length` tokens, if the row has one."""
+    tool_calls: Sequence[dict[str, Any]] = ()
+    """That reply's calls, each a `name` and its `arguments` as an object."""
+    images: int = 0
+    """How many of the row's images the prompt has."""
+
+    def serialized(self) -> str:
+        return json.dumps(self, default=lambda value: None if isinstance(value, bytes) else str(value))
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,19 @@ class Row:
     """Whether it was longer than the limit."""
     untokenised: str = ""
     """The serialised example, kept if the row draws another instruction in each epoch."""
+    serialized_origin: str = ""
+    """Kept for held-out rows, and for training rows where the encoder `keeps_origins`. A block has none."""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(*json.loads(self.serialized_origin))
+
+    @property
+    def prompt(self) -> "Row":
+        """The row as far as its reply, which is what a server would be given. It needs an origin if it has images."""
+        ids, images = self.input_ids[: self.prompt_length], self.images and self.images[: self.origin.images]
+        own = (self.seed, self.prompt_length, self.group, images)
+        return Row(ids, np.full_like(ids, IGNORE_INDEX), *own, serialized_origin=self.serialized_origin)
 
     @property
     def sides(self) -> list["Row"]:

@@ -15,12 +15,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from kubetune_api.errors import InputError
 from kubetune_trainer.data.encoding.counts import Counts
 from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.encoding.instructions import serialize_example
 from kubetune_trainer.data.encoding.packing import pack
-from kubetune_trainer.data.encoding.token_table import TokenTable, write_table
+from kubetune_trainer.data.encoding.token_table import COLUMNS, TokenTable, write_table
 from kubetune_trainer.data.examples import Example
 from kubetune_trainer.data.readers.sources import PinnedSource
 from kubetune_trainer.data.rows import TOKENS_VERSION, Row
@@ -36,17 +35,19 @@ _ABANDONED_SECONDS = 3600
 
 def tokenised(source: PinnedSource, encoder: Encoder, training: bool) -> tuple[TokenTable, Counts]:
     draws = training and encoder.instructions.vary
-    identity = json.dumps([TOKENS_VERSION, source.identity, encoder.identity, draws])
+    origins = encoder.keeps_origins or not (training or encoder.makes_blocks)
+    identity = json.dumps([TOKENS_VERSION, COLUMNS, source.identity, encoder.identity, draws, origins])
     path = dataset_cache() / "kubetune" / f"{hashlib.sha256(identity.encode()).hexdigest()}.arrow"
+    level = logging.INFO if source.only is None else logging.DEBUG
     if (counts := _read_counts(path)) and _images_are_unchanged(TokenTable([path]), source):
-        log.info("%s: using cached tokens", source.name)
+        log.log(level, "%s: using cached tokens", source.name)
         return TokenTable([path]), counts
-    log.info("%s: tokenising", source.name)
+    log.log(level, "%s: tokenising", source.name)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
     with TemporaryFile(dir=path.parent) as tokens:  # It has no name, so a kill leaves nothing of it.
-        rows = _encoded(source, encoder, draws, counts := Counts())
-        cut = (block for *_, block in pack(((None, row) for row in rows), encoder.max_length))
+        rows = _encoded(source, encoder, draws, origins, counts := Counts())
+        cut = ((number, block) for number, _, block in pack(rows, encoder.max_length))
         write_table(tokens, cut if encoder.makes_blocks else rows)
         _commit(tokens, path)
     _commit(io.BytesIO(json.dumps([_checksum(path), asdict(counts)]).encode()), path.with_suffix(".json"))
@@ -70,20 +71,25 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _encoded(source: PinnedSource, encoder: Encoder, draws: bool, counts: Counts) -> Iterator[Row]:
-    """Encode a source's rows. One that will draw its instruction is kept if it has room for the longest."""
+def _encoded(
+    source: PinnedSource, encoder: Encoder, draws: bool, origins: bool, counts: Counts
+) -> Iterator[tuple[int, Row]]:
+    """Encode and number a source's rows. One that will draw its instruction is kept if it has room for the longest."""
     instruction = encoder.instructions.longest if draws else encoder.instructions.first
 
-    def instructed() -> Iterator[tuple[Example, Example]]:
-        for _, example in encoder.reader.examples(source):
-            yield example, encoder.instructions.applied(example, instruction)
+    def count_filtered(_: int) -> None:
+        counts.filtered += 1
 
-    for example, row in encoder.encode_all(instructed()):
+    def instructed() -> Iterator[tuple[tuple[int, Example], Example]]:
+        for cursor, example in encoder.reader.examples(source, keep_rows=origins, on_filtered=count_filtered):
+            yield (cursor.row, example), encoder.instructions.applied(example, instruction)
+
+    for (number, example), row in encoder.encode_all(instructed()):
         counts.add(example, row)
         if row:
-            yield replace(row, untokenised=serialize_example(example)) if draws else row
+            yield number, replace(row, untokenised=serialize_example(example)) if draws else row
     if not counts.read:
-        raise InputError(f"{source.name} has no rows")
+        raise source.no_rows()
 
 
 def _images_are_unchanged(table: TokenTable, source: PinnedSource) -> bool:

@@ -19,6 +19,8 @@ class Counts:
     """Rows that are empty, or that the limit left with nothing to train."""
     excluded: int = 0
     """Rows that are marked not to be trained."""
+    filtered: int = 0
+    """Rows that data.transform dropped. They do not count as read."""
     one_token: int = 0
     """Rows that train a single token, as one with an empty completion does."""
     with_images: int = 0
@@ -39,6 +41,8 @@ class Counts:
 
     def log_losses(self, name: str, encoder: Encoder) -> None:
         """Say how many rows are not trained as they stand in the source, if any."""
+        if self.filtered:
+            log.info("%s: data.transform dropped %d of %d rows", name, self.filtered, self.filtered + self.read)
         if self.excluded:
             log.info("%s: %d of %d rows are marked not to be trained", name, self.excluded, self.read)
         if encoder.makes_blocks:
@@ -46,7 +50,4 @@ class Counts:
         if self.one_token:
             log.warning("%s: %d rows train only one token. An empty completion teaches silence", name, self.one_token)
         if self.cut or self.dropped:
-            log.warning(
-                "%s: of %d rows, %d were cut at data.maxLength (%d tokens) and %d dropped with nothing left to train",
-                *(name, self.read, self.cut, encoder.max_length, self.dropped),
-            )
+            log.warning("%s: %s", name, encoder.describe_losses(self.read, self.cut, self.dropped))

@@ -10,6 +10,7 @@ import numpy as np
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_trainer.data.encoding.instructions import Instructions, read_pool
+from kubetune_trainer.data.encoding.origins import with_origin
 from kubetune_trainer.data.encoding.preprocessor import Preprocessor
 from kubetune_trainer.data.encoding.sequences import Tokenised, TurnTokenizer, merged
 from kubetune_trainer.data.examples import Content, Example, Reader, Segments, Tokens
@@ -34,6 +35,9 @@ class Encoder:
 
     makes_blocks: ClassVar[bool] = False
     """Whether the rows are then concatenated and cut into blocks of one length."""
+    keeps_origins: ClassVar[bool] = False
+    """Whether training rows have an `Origin`, as held-out rows do."""
+    needs_replies: ClassVar[bool] = True
 
     def __init__(
         self, preprocessor: Preprocessor, manifest: Manifest, find: ColumnFinder, forgets: bool = False
@@ -41,7 +45,7 @@ class Encoder:
         """With `forgets`, a row is to be unlearned unless it says otherwise."""
         self.preprocessor, self.max_length, template = preprocessor, preprocessor.max_length, preprocessor.template
         self.trains_prompts = manifest.spec.data.train_on_prompt or self.makes_blocks
-        conversations = ConversationReader(template.details_heading, self.trains_prompts)
+        conversations = ConversationReader(template.details_heading, self.trains_prompts, self.needs_replies)
         self.reader = Reader(
             find,
             conversations,
@@ -77,6 +81,10 @@ class Encoder:
     def empty_dataset_advice(self) -> str:
         return f"no row has anything to train in its first {self.max_length} tokens. Raise data.maxLength"
 
+    def describe_losses(self, read: int, cut: int, dropped: int) -> str:
+        limit = f"data.maxLength ({self.max_length} tokens)"
+        return f"of {read} rows, {cut} were cut at {limit} and {dropped} dropped with nothing left to train"
+
     def encode_all(self, examples: Iterable[tuple[T, Example]]) -> Iterator[tuple[T, Row | None]]:
         """Encode examples a batch at a time. Whatever tag comes with an example comes back with its row."""
         for batch in _batches(examples):
@@ -93,17 +101,21 @@ class Encoder:
         rows = []
         for example in examples:
             with with_location(example.where):
-                sides = [self._side(content, example.images, documents) for content in example.contents]
+                sides = [self._side(example, content, documents) for content in example.contents]
             rows.append(_row(example, sides))
         return rows
 
-    def _side(self, content: Content, images: tuple[Image, ...], documents: dict[str, list[int]]) -> Row | None:
+    def _side(self, example: Example, content: Content, documents: dict[str, list[int]]) -> Row | None:
         """Encode one content: the whole row, or one side of a preference pair."""
+        prompts: dict[int, int] = {}
         if isinstance(content, Conversation):
-            return self.masked_row(list(merged(self._turns(content, images))))
-        if isinstance(content, str):
-            return self._document(documents[content]) if content.strip() else None
-        return self._given(content if isinstance(content, Tokens) else self._tokens_of(content))
+            row = self.masked_row(sequences := list(merged(self._turns(content, example.images))))
+            prompts = {length: at for sequence in sequences for length, at in sequence.prompts.items()}
+        elif isinstance(content, str):
+            row = self._document(documents[content]) if content.strip() else None
+        else:
+            row = self._given(content := content if isinstance(content, Tokens) else self._tokens_of(content))
+        return row and with_origin(row, example, content, prompts.get(row.prompt_length), self.preprocessor)
 
     def _documents(self, texts: list[str]) -> dict[str, list[int]]:
         """Tokenise documents together, which the tokenizer spreads over the cores."""
@@ -113,15 +125,20 @@ class Encoder:
         return dict(zip(texts, ids, strict=True))
 
     def _document(self, ids: list[int]) -> Row | None:
-        first = [] if ids[: len(self._before_documents)] == self._before_documents else self._before_documents
-        input_ids = self.checked(first + ids)
-        labels = input_ids if self.trains_prompts else np.append(np.full(len(first), IGNORE_INDEX), ids)
+        input_ids = self.checked(self._with_leading_ids(ids))
+        labels = input_ids if self.trains_prompts else np.append(np.full(len(input_ids) - len(ids), IGNORE_INDEX), ids)
         return self.truncated(Row(input_ids, labels))
+
+    def _with_leading_ids(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._before_documents)] == self._before_documents else self._before_documents + ids
+
+    def _ids_of(self, text: str) -> list[int]:
+        return list(self.preprocessor.tokenizer.encode(self.shortened(text), add_special_tokens=False, verbose=False))
 
     def _tokens_of(self, segments: Segments) -> Tokens:
         ids, labels = list[int](), list[int]()
         for text, trained in zip(segments.texts, segments.trained, strict=True):
-            own = self.preprocessor.tokenizer.encode(self.shortened(text), add_special_tokens=False, verbose=False)
+            own = self._ids_of(text)
             ids += own
             labels += own if trained else [IGNORE_INDEX] * len(own)
         return Tokens(ids, labels)
@@ -131,7 +148,7 @@ class Encoder:
         for turn in self.preprocessor.template.turns(conversation):
             tokens = self._turn(turn, conversation, images)
             yield tokens
-            if not self.makes_blocks and max(tokens.prompt_lengths, default=0) >= self.max_length:
+            if not self.makes_blocks and max(tokens.prompts, default=0) >= self.max_length:
                 return
 
     def _turn(self, turn: Turn, conversation: Conversation, images: tuple[Image, ...]) -> Tokenised:
@@ -163,18 +180,16 @@ class Encoder:
                 shared = len(commonprefix([before.ids, tokens.ids])) if before else 0  # noqa: RUF071
                 trained = trained | (np.arange(len(trained)) >= shared) & ~tokens.is_image
             input_ids, cut = self.checked(tokens.ids), cut or len(tokens.ids) > self.max_length
-            prompt_length = max((length for length in tokens.prompt_lengths if length < self.max_length), default=0)
+            prompt_length = max((length for length in tokens.prompts if length < self.max_length), default=0)
             labels = np.where(trained, input_ids, IGNORE_INDEX)
             rows.append(self.truncated(Row(input_ids, labels, prompt_length=prompt_length, images=tokens.images)))
         kept = [row for row in rows if row]
         return replace(kept[-1], earlier=tuple(kept[:-1]), cut=cut) if kept else None
 
     def _given(self, tokens: Tokens) -> Row | None:
-        labels = self.checked(tokens.labels)
-        input_ids, first_trained = self.checked(tokens.input_ids), np.flatnonzero(labels != IGNORE_INDEX)[:1]
-        return self.truncated(
-            Row(input_ids, input_ids if self.trains_prompts else labels, prompt_length=first_trained.sum())
-        )
+        labels, input_ids = self.checked(tokens.labels), self.checked(tokens.input_ids)
+        prompt_length = tokens.prompt_length if tokens.prompt_length < self.max_length else 0
+        return self.truncated(Row(input_ids, input_ids if self.trains_prompts else labels, prompt_length=prompt_length))
 
     def shortened(self, text: str) -> str:
         """Drop the end of a text that goes far past the length limit, which would only be tokenised to be cut."""
@@ -209,7 +224,8 @@ def _row(example: Example, sides: list[Row | None]) -> Row | None:
     if not kept or len(kept) < len(sides):
         return None
     cut = any(side.cut for side in kept)
-    return replace(kept[0], group=example.group, rejected=kept[1] if kept[1:] else None, cut=cut)
+    rejected = replace(kept[1], serialized_origin="") if kept[1:] else None
+    return replace(kept[0], group=example.group, rejected=rejected, cut=cut)
 
 
 def _batches(examples: Iterable[tuple[T, Example]]) -> Iterator[list[tuple[T, Example]]]:

@@ -66,4 +66,5 @@ def serialize_example(example: Example) -> str:
 
 def deserialize_example(row: Row) -> Example:
     where, contents = json.loads(row.untokenised)
-    return Example(where, [Conversation(**content) for content in contents], row.group, row.images)
+    cells = row.origin.row if row.serialized_origin else None
+    return Example(where, [Conversation(**content) for content in contents], row.group, row.images, row=cells)

@@ -21,8 +21,8 @@ class Tokenised:
     ids: list[int]
     trained: NDArray[np.bool_]
     """The tokens of the replies."""
-    prompt_lengths: list[int]
-    """For each reply, the tokens before it."""
+    prompts: dict[int, int]
+    """For each reply, by the number of tokens before it, its place among the messages."""
     is_image: NDArray[np.bool_]
     images: tuple[Image, ...] = ()
 
@@ -52,7 +52,7 @@ class TurnTokenizer:
         trained[start : start + reply_length] = True
         for begin, end in image_spans:
             is_image[len(first) : start] |= [left < end and right > begin for left, right in offsets]
-        return Tokenised(ids, trained, [start] if prompt else [], is_image, images)
+        return Tokenised(ids, trained, {start: turn.at} if prompt else {}, is_image, images)
 
     def _after(self, head: Encoding, turn: Turn) -> tuple[list[int], int] | None:
         """Return the ids that follow `head`, and how many are the reply's.
@@ -72,7 +72,7 @@ def merged(turns: Iterable[Tokenised]) -> Iterator[Tokenised]:
     for turn in turns:
         if held and turn.ids[: len(held.ids)] == held.ids:
             turn.trained[: len(held.ids)] |= held.trained
-            turn = replace(turn, prompt_lengths=held.prompt_lengths + turn.prompt_lengths)
+            turn = replace(turn, prompts=held.prompts | turn.prompts)
         elif held:
             yield held
         held = turn

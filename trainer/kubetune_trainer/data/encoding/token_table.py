@@ -19,24 +19,28 @@ _IMAGE = {"name": pa.string(), "content": pa.large_binary(), "digest": pa.string
 _SEQUENCE = {"length": pa.int32(), "prompt_length": pa.int32(), "images": pa.int32(), "rejected": pa.bool_()}
 _SCHEMA = pa.schema(
     {
+        "number": pa.int64(),  # Of the row in its source, or of the row in which a block ends.
         "length": pa.int32(),
         "supervised": pa.int32(),
         "group": pa.string(),
         "untokenised": pa.large_string(),
+        "serialized_origin": pa.large_string(),
         "images": pa.list_(pa.struct(_IMAGE | {"width": pa.int32(), "height": pa.int32()})),
         "sequences": pa.list_(pa.struct(_SEQUENCE)),  # Their tokens follow each other. Each has the first few images.
         "input_ids": pa.list_(pa.int32()),
         "labels": pa.list_(pa.int32()),
     }
 )
+COLUMNS: list[str] = _SCHEMA.names
+_TEXTS = ("group", "untokenised", "serialized_origin")
 
 
-def write_table(file: IO[bytes], rows: Iterable[Row]) -> None:
+def write_table(file: IO[bytes], rows: Iterable[tuple[int, Row]]) -> None:
     with pa.ipc.new_file(file, _SCHEMA) as writer:
         batch, size = [], 0
-        for row in rows:
-            batch.append(_stored(row))
-            size += row.length + sum(len(image.content) for image in row.images) // 64
+        for number, row in rows:
+            batch.append({"number": number} | _stored(row))
+            size += row.length + len(row.serialized_origin) // 8 + sum(len(image.content) for image in row.images) // 64
             if size >= _BATCH_TOKENS:
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
                 batch, size = [], 0
@@ -46,7 +50,7 @@ def write_table(file: IO[bytes], rows: Iterable[Row]) -> None:
 def _stored(row: Row) -> dict[str, Any]:
     sequences = sequences_of(row.sides)
     return {
-        **{name: getattr(row, name) for name in ("length", "supervised", "group", "untokenised")},
+        **{name: getattr(row, name) for name in ("length", "supervised", *_TEXTS)},
         "images": [asdict(image) for image in max((sequence.images for sequence in sequences), key=len)],
         "sequences": [
             (len(sequence.input_ids), sequence.prompt_length, len(sequence.images), side is not row)
@@ -83,7 +87,7 @@ class TokenTable:
             sides.setdefault(sequence["rejected"], []).append(row)
         chosen, *others = (replace(last, earlier=tuple(earlier)) for *earlier, last in sides.values())
         rejected = others[0] if others else None
-        return replace(chosen, rejected=rejected, group=values["group"], untokenised=values["untokenised"])
+        return replace(chosen, rejected=rejected, **{name: values[name] for name in _TEXTS})
 
     def rows(self) -> Rows:
         table = pa.Table.from_batches(self._batches, _SCHEMA)
@@ -91,6 +95,10 @@ class TokenTable:
         groups = table["group"].dictionary_encode().combine_chunks()
         names = np.array(groups.dictionary.to_pylist(), dtype=object)
         return Rows(self, np.arange(len(self)), lengths, supervised, names[groups.indices.to_numpy()])
+
+    def numbers(self, positions: Integers) -> list[int]:
+        """Return where some rows stand in their source."""
+        return list(pa.Table.from_batches(self._batches, _SCHEMA)["number"].take(positions).to_pylist())
 
     def token_ids(self, column: str) -> set[int]:
         """Return the distinct values of `input_ids` or `labels`."""

@@ -54,6 +54,7 @@ class Conversation:
 class ConversationReader:
     details_heading: str
     trains_prompts: bool
+    needs_replies: bool = True
 
     def read(self, row: dict[str, Any], found: ColumnMap) -> list[Conversation]:
         """Read a row as one conversation, or as the chosen and the rejected one."""
@@ -61,10 +62,15 @@ class ConversationReader:
             dialogues = _paired(self._prompt(row, found), *self._sides(row, found))
         elif found.messages:
             dialogues = [self._messages(row, found.messages)]
-        else:
+        elif self.needs_replies or (found.replies and row[found.replies[0]] not in (None, "")):
             dialogues = [self._prompt(row, found) + self._turns(row[found.replies[0]], found.replies[0], "assistant")]
-        if not all(any(message["role"] == "assistant" for message in messages) for messages in dialogues):
+        else:
+            dialogues = [self._prompt(row, found)]
+        roles = [{message["role"] for message in messages} for messages in dialogues]
+        if self.needs_replies and not all("assistant" in present for present in roles):
             raise InputError("the conversation has no assistant message to train on")
+        if not self.needs_replies and not all(present - {"assistant"} for present in roles):
+            raise InputError("the conversation has no prompt")
         system = _optional_text(row, found.system)
         tools = read_tools(row[found.tools], found.tools) if found.tools else None
         variables = as_object(row[found.variables] or {}, found.variables) if found.variables else {}

@@ -9,8 +9,8 @@ from kubetune_api.errors import InputError
 _MAX_TITLE_LINES = 20
 
 Cells = tuple[str, ...]
-HeaderCheck = Callable[[Cells], object]
-"""Raises an `InputError` unless the task finds its columns among these names."""
+HeaderCheck = Callable[[Cells], object] | None
+"""Raises an `InputError` unless the task finds its columns among these names. With none, any line will do."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ def find_header(lines: Iterable[Line], name: str, unit: str, check: HeaderCheck)
         line, _, reason = max((refusal for refusal in refusals if refusal[0] in among), key=lambda refusal: refusal[1])
         return line.number, f"{name}, {unit} {line.number}: {reason}"
 
+    if not check:
+        if not (first := next((line for line in lines if not line.is_blank), None)):
+            raise InputError(f"{name} is empty")
+        return first, max(first.cells, key=lambda separator: len(first.cells[separator]))
     for line in islice(lines, _MAX_TITLE_LINES):
         for separator, cells in line.cells.items():
             try:

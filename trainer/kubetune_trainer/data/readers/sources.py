@@ -18,6 +18,7 @@ from kubetune_trainer.data.readers.text_files import FilePosition, PositionedRow
 from kubetune_trainer.inputs.hub import hub_errors, load
 from kubetune_trainer.inputs.locations import SHARDS, Location, matches
 from kubetune_trainer.inputs.pinning import dataset_key
+from kubetune_trainer.inputs.user_code import UserFunction, load_function
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _BINARY_SUFFIXES = (".xlsx", ".parquet", ".arrow")
@@ -58,6 +59,8 @@ class PinnedSource:
     manifest: Manifest
     inputs: Inputs
     streamed: bool = False
+    only: frozenset[int] | None = None
+    """The numbers of the rows to read, if not all."""
 
     @property
     def name(self) -> str:
@@ -68,10 +71,17 @@ class PinnedSource:
         """The column names to read. Parallel files need none."""
         return self.source.columns or (Columns() if self.source.source else self.manifest.spec.data.columns)
 
+    @cached_property
+    def transform(self) -> UserFunction | None:
+        function = self.manifest.spec.data.transform
+        return load_function(self.manifest, "data.transform", function) if function else None
+
     @property
     def identity(self) -> list[object]:
-        """Everything that decides which rows `records` gives."""
+        """Everything that decides which rows it gives."""
         settings = self.source.model_dump(exclude={"ratio", "columns"}) | self.columns.to_dict()
+        settings["transform"] = self.transform and (self.transform.name, self.transform.digest)
+        settings["only"] = self.only and sorted(self.only)
         if self.source.dataset:
             return [settings, self.inputs.dataset_commits[dataset_key(self.source)]]
         return [settings, *((file.name, self.inputs.fingerprints[file.name]) for file in self._files)]
@@ -85,8 +95,12 @@ class PinnedSource:
         parts = [part for file in self._files for part in (file.inside(SHARDS) if file.is_folder else [file])]
         return sum(part.size * (_USUAL_COMPRESSION if part.name.endswith(_PACKED_SUFFIXES) else 1) for part in parts)
 
+    def no_rows(self) -> InputError:
+        return InputError(f"{self.name} has no rows{' that data.transform keeps' if self.transform else ''}")
+
     def records(self, check_header: HeaderCheck, start: Cursor) -> Iterator[RawRow]:
-        rows = count(start.row)
+        """Yield the rows as they are stored. Which columns a transform needs is unknown, so it takes any header."""
+        rows, check_header = count(start.row), None if self.transform else check_header
         parts = self._parts()
         for index in range(start.part, len(parts)):
             with hub_errors(f"{self.name} cannot be read"):
@@ -95,7 +109,8 @@ class PinnedSource:
             with hub_errors(f"{part.name} cannot be read"):
                 for place, value in part.read(start.place if index == start.part else FilePosition()):
                     cursor = Cursor(next(rows), index, place)
-                    yield RawRow(cursor, f"{part.name}, {part.unit} {place.number}", folder, value)
+                    if self.only is None or cursor.row in self.only:
+                        yield RawRow(cursor, f"{part.name}, {part.unit} {place.number}", folder, value)
                     if cursor.row + 1 == self.source.max_rows:
                         return
 
@@ -171,6 +186,8 @@ class PinnedSource:
 
     def _refuse_a_table(self, file: Location, check_header: HeaderCheck) -> None:
         """Refuse a .txt file that holds a table, which would be trained as one document."""
+        if not check_header:
+            return
         advice = "If it is a table, rename it to .tsv or .csv. If it is documents, give this source columns: {}"
         if self.columns not in (Columns(), Columns(text="text")):
             field = "this source's columns" if self.source.columns else "data.columns"

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import numpy as np
@@ -72,6 +72,8 @@ def load_splits(manifest: Manifest, inputs: Inputs, encoder: Encoder) -> Splits:
     groups = set(train.groups) if train else set()
     if train and data.validation_fraction:
         train, validation = _hold_out(train, "validation", data.validation_fraction, seed, encoder.makes_blocks)
+        if not encoder.makes_blocks:
+            validation = _as_held_out(validation, sources["train"], tables["train"], encoder)
     if validation and data.test_fraction:
         validation, test = _hold_out(validation, "test", data.test_fraction, seed, encoder.makes_blocks)
     images = {
@@ -122,6 +124,17 @@ def _hold_out(rows: Rows, split: str, fraction: float, seed: int, is_blocks: boo
     else:
         order = permutation(len(rows), seed, split)
     return rows.select(np.sort(order[count:])), rows.select(np.sort(order[:count]))
+
+
+def _as_held_out(rows: Rows, sources: list[PinnedSource], tables: list[TokenTable], encoder: Encoder) -> Rows | None:
+    """Encode rows of the training sources again, alone: with their origins, and with the first instruction."""
+    again, start = [], 0
+    for source, table in zip(sources, tables, strict=True):
+        own = rows.positions[(start <= rows.positions) & (rows.positions < start + len(table))] - start
+        if len(own):
+            again.append(tokenised(replace(source, only=frozenset(table.numbers(own))), encoder, training=False)[0])
+        start += len(table)
+    return _joined(again)
 
 
 def _mixed(rows: Rows, tables: list[TokenTable], sources: list[Source], seed: int) -> Rows:

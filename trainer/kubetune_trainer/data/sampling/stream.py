@@ -57,6 +57,12 @@ class _Tally:
     next_row: int = 0
     logged: int = 0
     """How many had been read when the log last had the counts."""
+    next_filtered: int = 0
+
+    def count_filtered(self, row: int) -> None:
+        if row >= self.next_filtered:
+            self.counts.filtered += 1
+            self.next_filtered = row + 1
 
 
 class Stream:
@@ -69,7 +75,7 @@ class Stream:
         """Read the start of each source, so that a wrong one is not passed over, or found only hours into the run."""
         for source in self._sources:
             if not any(self._start_of(source)):
-                raise InputError(f"{source.name} has no rows")
+                raise source.no_rows()
         for column in dict.fromkeys(source.columns.image for source in self._sources if source.columns.image):
             starts = (self._start_of(source) for source in self._sources if source.columns.image == column)
             if not any(example.images for start in starts for example in start):
@@ -151,7 +157,9 @@ class Stream:
         tally = self._tallies[index]
 
         def instructed() -> Iterator[tuple[tuple[Cursor, Example], Example]]:
-            for cursor, example in encoder.reader.examples(source, mark.cursor):
+            for cursor, example in encoder.reader.examples(
+                source, mark.cursor, encoder.keeps_origins, tally.count_filtered
+            ):
                 instruction = instructions.drawn(epoch, index, mark.copy, cursor.row)
                 yield (cursor, example), instructions.applied(example, instruction)
 
