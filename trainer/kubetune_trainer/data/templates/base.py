@@ -53,5 +53,5 @@ def without_stop(content: str, stop_tokens: list[str]) -> str:
 
 
 def stop_ids(tokenizer: Any, template: Template) -> list[int]:
-    """Return the ids of the tokens at which generation stops."""
-    return [*tokenizer.convert_tokens_to_ids(template.stop_tokens), tokenizer.eos_token_id]
+    """Return the ids of the tokens at which generation stops. An encoder such as BERT has none."""
+    return [tokenizer.convert_tokens_to_ids(token) for token in (*template.stop_tokens, tokenizer.eos_token) if token]
