@@ -5,21 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from kubetune_api.base import Count, Location, Name, Rule, Section, refuse_nulls
+from kubetune_api.base import Count, Function, Location, Name, Rule, Section, refuse_nulls
 
 DEFAULT_MAX_LENGTH = 2048
 SPLITS = ("train", "validation", "test")
 _PATHS = ("path", "source", "target")
 _CREDENTIALS = "^..://[^/]*[:@]"  # A longer pattern is over the API server's budget for the cost of a rule.
-
-Function = Annotated[str, Field(max_length=4096, pattern=r"^.+\.py:[A-Za-z_][A-Za-z0-9_]*$")]
-"""FILE.py:FUNCTION. The file is found as a data file is."""
-
-
-def split_function(function: str) -> tuple[str, str]:
-    """Return the file and the name of a `Function`."""
-    file, _, name = function.rpartition(":")
-    return file, name
 
 
 class Columns(Section):

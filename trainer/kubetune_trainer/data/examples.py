@@ -18,7 +18,7 @@ from kubetune_trainer.data.formats.cells import (
     as_text,
     with_location,
 )
-from kubetune_trainer.data.formats.columns import ColumnFinder, ColumnMap, Header
+from kubetune_trainer.data.formats.columns import DESIRABLE, UNDESIRABLE, ColumnFinder, ColumnMap, Header
 from kubetune_trainer.data.formats.conversation import Conversation, ConversationReader
 from kubetune_trainer.data.formats.messages import IMAGE, USUAL_KEYS, reasoning_of
 from kubetune_trainer.data.formats.train_flags import row_is_trained
@@ -64,7 +64,7 @@ class Example:
     contents: list[Content]
     """One, or the chosen and the rejected one. Plain text is a document. A row marked not to be trained has none."""
     group: str = ""
-    """Its class, or whether it is to be forgotten."""
+    """Its class, or whether it is desirable, or whether it is to be forgotten."""
     images: tuple[Image, ...] = ()
     unread: tuple[str, ...] = ()
     """The row's columns, and its messages' keys, that nothing reads."""
@@ -173,6 +173,8 @@ class Reader:
             group = as_label(row[found.label], found.label)
         if found.forget:
             group = FORGET if as_boolean(row[found.forget], found.forget) else RETAIN
+        if found.desirable:
+            group = DESIRABLE if as_boolean(row[found.desirable], found.desirable) else UNDESIRABLE
         if found.text:
             if self.takes_images and found.image and _listed(row[found.image]):
                 raise InputError(f"a row with an image needs a prompt and a completion, not only {found.text!r}")

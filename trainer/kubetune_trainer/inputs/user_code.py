@@ -11,7 +11,6 @@ from typing import Any
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
-from kubetune_api.spec.data import split_function
 from kubetune_trainer.inputs.locations import OBJECT_STORES, locate, matches
 
 _MOST_CHARACTERS = 400
@@ -39,7 +38,7 @@ class UserFunction:
 
 def load_function(manifest: Manifest, field: str, function: str) -> UserFunction:
     """Run the file, once in each process, and return its function."""
-    file, name = split_function(function)
+    file, _, name = function.rpartition(":")
     if file.startswith(OBJECT_STORES) and not matches(manifest, file):
         raise InputError(f"{field}: there is no object {file}")
     try:

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from kubetune_trainer.data.encoding.preprocessor import Preprocessor
 from kubetune_trainer.data.examples import Content, Example, Tokens
+from kubetune_trainer.data.formats.columns import UNDESIRABLE
 from kubetune_trainer.data.formats.conversation import Conversation
 from kubetune_trainer.data.formats.messages import IMAGE
 from kubetune_trainer.data.formats.tool_calls import function_of
@@ -22,7 +23,7 @@ def with_origin(row: Row, example: Example, content: Content, at: int | None, pr
         prompt = next((m["content"] for m in reversed(history) if m["role"] == "user"), "")
         images = sum(message["content"].count(IMAGE) for message in history) if row.images else 0
         origin = origin._replace(prompt=prompt, images=images)
-        if at in content.replies:
+        if at in content.replies and example.group != UNDESIRABLE:
             reply, stops = content.messages[at], [*preprocessor.template.stop_tokens, tokenizer.eos_token]
             functions = map(function_of, reply.get("tool_calls", ()))
             calls = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
