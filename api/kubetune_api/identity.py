@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, Self
 
 from kubetune_api.base import leaves
-from kubetune_api.inputs import input_mounts
+from kubetune_api.inputs import defining_mounts
 from kubetune_api.job import API_VERSION, KIND
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import WORKSPACE
@@ -93,7 +93,7 @@ def volumes_hash(spec: Spec) -> str | None:
     """Hash what is mounted where the job's inputs are read, if anything is."""
     mounted = {
         f"{mount.mount_path.rstrip('/')} {name}": value
-        for mount, volume in input_mounts(spec)
+        for mount, volume in defining_mounts(spec)
         for name, value in leaves(volume.to_dict() | {"name": None, "subPath": mount.sub_path})
         if name.rpartition(".")[2] not in _ACCESS_FIELDS
     }

@@ -147,3 +147,20 @@ def test_a_download_goes_on_where_it_was_cut_and_is_never_left_wrong(tmp_path):
     Path(output / "run.json").write_text("mine")
     with pytest.raises(InputError, match="already exists"):
         download(Pod())
+
+
+def test_python_files_are_uploaded_and_a_metrics_changes_no_other_path(tmp_path):
+    def paths():
+        metric, reward = ({"type": "python", "function": f"{name}.py:score", "name": name} for name in ("one", "two"))
+        data = {"transform": "code/shape.py:row", "validationFraction": 0.1}
+        return local_files(tmp_path, task="grpo", data=data, rewards=[reward], evaluation={"metrics": [metric]}).paths
+
+    (tmp_path / "code").mkdir()
+    for name in ("train.jsonl", "code/shape.py", "one.py", "two.py"):
+        (tmp_path / name).write_text(name)
+    before = paths()
+    folder = before["data.train[0].path"].removesuffix("/train.jsonl")
+    assert before["data.transform"] == f"{folder}/code/shape.py:row"
+    assert before["rewards[0].function"] == f"{folder}/two.py:score"
+    (tmp_path / "one.py").write_text("edited")
+    assert [field for field, path in paths().items() if path != before[field]] == ["evaluation.metrics[0].function"]

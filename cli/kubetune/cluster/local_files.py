@@ -12,8 +12,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from kubetune.cluster.agent import Listing, describe, files_in
+from kubetune_api.base import leaves
 from kubetune_api.errors import InputError
-from kubetune_api.inputs import all_sources, data_paths, model_names
+from kubetune_api.inputs import all_sources, data_paths, metric_paths, model_names
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec.cluster import WORKSPACE
 from kubetune_api.spec.tasks import IMAGE_TASKS
@@ -55,24 +56,31 @@ class LocalFiles:
     uploads: dict[str, Upload] = field(default_factory=dict)
     """By their folders on the volume."""
     paths: dict[str, str] = field(default_factory=dict)
-    """By field, the path that the job has in the cluster."""
+    """By field, the path or the FILE.py:FUNCTION that the job has in the cluster."""
     absent: dict[str, str] = field(default_factory=dict)
     """By field, a path on the volume that matches nothing here."""
 
     def add(self, manifest: Manifest, paths: dict[str, str], files: dict[str, Path]) -> None:
         upload = Upload(files, self.hashed)
         self.uploads[upload.folder] = upload
-        self.paths |= {name: f"{upload.folder}/{_in_an_upload(manifest, path)}" for name, path in paths.items()}
+        written = dict(leaves(manifest.spec.to_dict()))
+        for name, path in paths.items():
+            function = written[name].removeprefix(path)
+            self.paths[name] = f"{upload.folder}/{_in_an_upload(manifest, path)}{function}"
 
 
 def find_local_files(manifest: Manifest, also: Iterable[str], hashed: dict[Path, tuple[int, str]]) -> LocalFiles:
-    """Group the local inputs into uploads. The data shares one, since rows name images by relative paths."""
+    """Group the local inputs into uploads. The data shares one, since rows name images by relative paths.
+
+    A metric's file has one to itself, so that an edit of it changes no path that defines the run.
+    """
     found, models, data = LocalFiles(hashed), model_names(manifest.spec), data_paths(manifest.spec)
     config = manifest.spec.runtime.deepspeed.config
     encodings = {f"{name}.path": source.encoding for name, source in all_sources(manifest.spec)}
     local_data: dict[str, str] = {}
     data_files: dict[str, Path] = {}
-    for name, path in (models | data | ({"runtime.deepspeed.config": config} if config else {})).items():
+    others = metric_paths(manifest.spec) | ({"runtime.deepspeed.config": config} if config else {})
+    for name, path in (models | data | others).items():
         if path.startswith(OBJECT_STORES) or _is_in_the_pod(manifest, path):
             continue
         if not (files := _matching(manifest, path)):

@@ -18,7 +18,7 @@ from kubetune.cluster.transfer_pod import Access, mounted
 from kubetune_api.claims import ACCESS_ANNOTATION, access, claim_blocker, claim_name, needs_replacing, new_claim
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.identity import Identity, Object, digest
-from kubetune_api.inputs import input_mounts
+from kubetune_api.inputs import defining_mounts
 from kubetune_api.job import BASE_DIR_ANNOTATION, KIND
 from kubetune_api.manifest import apply_override, manifest_of, read_documents
 from kubetune_api.runid import run_id
@@ -238,7 +238,7 @@ def _read_job(
 
 def _version_of(spec: Spec, others: list[Object]) -> dict[str, str]:
     """Compute a data.version that covers the ConfigMaps in the manifest's file from which the job reads inputs."""
-    names = {volume.config_map.get("name") for _, volume in input_mounts(spec) if volume.config_map}
+    names = {volume.config_map.get("name") for _, volume in defining_mounts(spec) if volume.config_map}
     contents = [
         [other.get("data"), other.get("binaryData")]
         for other in others

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from kubetune_api.errors import InputError
-from kubetune_api.inputs import all_sources, data_paths, model_names
+from kubetune_api.inputs import all_sources, data_paths, metric_paths, model_names
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import HashedFile, Inputs, RunRecord
 from kubetune_api.spec.data import Source
@@ -31,8 +32,8 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
 
     require_local(manifest)
     earlier = earlier or Inputs()
-    model, adapter = manifest.spec.model, manifest.spec.adapter.from_
-    for field, path in data_paths(manifest.spec).items():
+    model, adapter, teacher = manifest.spec.model, manifest.spec.adapter.from_, manifest.spec.teacher
+    for field, path in _file_paths(manifest).items():
         if path.startswith(OBJECT_STORES) and not matches(manifest, path):
             raise InputError(f"{field}: there is no object {path}")
 
@@ -53,6 +54,7 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
         adapter_commit=adapter and commit_of("adapter.from", adapter, "main", earlier.adapter_commit),
         vision_encoder_commit=model.vision_encoder
         and commit_of("model.visionEncoder", model.vision_encoder, "main", earlier.vision_encoder_commit),
+        teacher_commit=teacher and commit_of("teacher.name", teacher.name, teacher.revision, earlier.teacher_commit),
         dataset_commits=dataset_commits,
         fingerprints=fingerprints(manifest),
     )
@@ -63,10 +65,10 @@ def require_local(manifest: Manifest) -> None:
     for field, name in model_names(manifest.spec).items():
         if is_a_path(field, name) and not on_disk(manifest, name):
             raise InputError(f"{field}: there is no folder or file {manifest.locate(name)}")
-    model = manifest.spec.model
-    if model.revision != "main" and (on_disk(manifest, model.name) or model.name in PRESETS):
-        raise InputError(f"model.revision applies only to a Hub id, which {model.name} is not")
-    for field, path in data_paths(manifest.spec).items():
+    for field, model in (("model", manifest.spec.model), ("teacher", manifest.spec.teacher)):
+        if model and model.revision != "main" and (on_disk(manifest, model.name) or model.name in PRESETS):
+            raise InputError(f"{field}.revision applies only to a Hub id, which {model.name} is not")
+    for field, path in _file_paths(manifest).items():
         if not path.startswith(OBJECT_STORES) and not matches(manifest, path):
             raise InputError(f"{field}: there is no file {manifest.locate(path)}")
 
@@ -78,11 +80,14 @@ def is_a_path(field: str, name: str) -> bool:
 
 def require_same_model(manifest: Manifest, earlier: RunRecord) -> None:
     """Refuse a change to what an export is made from. A folder that is gone must not be taken for a Hub model."""
+    manifest = replace(manifest, spec=manifest.spec.model_copy(update={"teacher": None}))
     now = _model_fingerprints(manifest)
     if template := manifest.spec.data.chat_template:
         now |= {file.name: file.fingerprint() for file in matches(manifest, template)}
     names = [*model_names(manifest.spec).values(), template]
     before = {name: old for name, old in earlier.fingerprints.items() if name in names}
+    files = {name: old for name, old in earlier.model_files.items() if {name, name.rpartition("/")[0]} & {*names}}
+    earlier = earlier.model_copy(update={"model_files": files})
     if found := changes(before, now) or model_changes(earlier, hash_models(manifest, earlier)):
         raise InputError(f"{found}. An export is made from it, so put it back")
 
@@ -94,7 +99,7 @@ def dataset_key(source: Source) -> str:
 def local_paths(manifest: Manifest) -> list[Path]:
     files = [
         file
-        for path in data_paths(manifest.spec).values()
+        for path in _file_paths(manifest).values()
         if not path.startswith(OBJECT_STORES)
         for file in matches(manifest, path)
     ]
@@ -102,7 +107,7 @@ def local_paths(manifest: Manifest) -> list[Path]:
 
 
 def fingerprints(manifest: Manifest) -> dict[str, str]:
-    """Hash each input that exists and is not on the Hub. A file that is only streamed is sampled."""
+    """Hash each input that defines the run, exists and is not on the Hub. A file that is only streamed is sampled."""
     streamed = ("data.train[",) if manifest.spec.data.streaming else ()
     files = [(file, field) for field, path in data_paths(manifest.spec).items() for file in matches(manifest, path)]
     sampled = {file: field.startswith(streamed) for file, field in files}  # The training sources come first.
@@ -164,6 +169,10 @@ def _image_changes(directory: RunDirectory, manifest: Manifest) -> str | None:
         return None
     before = json.loads((directory / IMAGES).read_bytes())
     return changes(before, {name: current_digest(manifest, name) or old for name, old in before.items()})
+
+
+def _file_paths(manifest: Manifest) -> dict[str, str]:
+    return data_paths(manifest.spec) | metric_paths(manifest.spec)
 
 
 def _defines_a_model(file: Path) -> bool:
