@@ -12,6 +12,7 @@ MIGRATING = "docs/migrating.md gives our fields for those of transformers, peft 
 
 _PATTERNS = {
     "metadata.name": "lower-case letters, digits and hyphens, such as my-job-2",
+    "spec.data.transform": "FILE.py:FUNCTION, such as rows.py:reshape",
     "spec.export.uri": "s3://, gs:// or az://BUCKET/FOLDER, with the keys in AWS_, GOOGLE_ or AZURE_ variables",
     "spec.export.hubRepo": "OWNER/NAME",
     "spec.tracking.project": "a name without any of \\ # ? % :",

@@ -32,7 +32,8 @@ def test_a_batch_keeps_every_field_of_its_rows():
 
     images = (Image("", b"\0\xff", "a", 1, 2), Image("caf\udce9.png", b"", "b", 3, 4))
     held = {"earlier": (row(1), row(2, images=images[:1])), "rejected": row(3, earlier=(row(4),))}
-    full = row(5, seed=2**64 - 1, prompt_length=1, group="é", images=images, cut=True, untokenised="{}", **held)
+    texts = {"untokenised": "{}", "serialized_origin": "[]"}
+    full = row(5, seed=2**64 - 1, prompt_length=1, group="é", images=images, cut=True, **texts, **held)
     assert all(getattr(full, field.name) is not field.default for field in fields(Row))
     arrived = sent(BATCH, rows := [row(0), full, row(6)])
     assert repr(arrived) == repr(rows)

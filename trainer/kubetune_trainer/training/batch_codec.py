@@ -33,6 +33,7 @@ class _Sequence(NamedTuple):
     has_rejected: bool
     cut: bool
     untokenised: str
+    serialized_origin: str
 
 
 _OUTLINE = codec_for(list[_Sequence])
@@ -44,7 +45,7 @@ def _encode(rows: list[Row]) -> bytes:
         _Sequence(
             *(len(row.input_ids), len(row.labels), row.seed, row.prompt_length, row.group),
             [_Image(image.name, len(image.content), image.digest, image.width, image.height) for image in row.images],
-            *(len(row.earlier), row.rejected is not None, row.cut, row.untokenised),
+            *(len(row.earlier), row.rejected is not None, row.cut, row.untokenised, row.serialized_origin),
         )
         for row in flat
     ]
@@ -69,7 +70,7 @@ def _decode(content: bytes) -> list[Row]:
         earlier = tuple(reversed([rows.pop() for _ in range(row.earlier)]))
         images = tuple(Image(i.name, next(contents).tobytes(), i.digest, i.width, i.height) for i in row.images)
         own = (next(tokens), next(tokens), row.seed, row.prompt_length, row.group)
-        rows.append(Row(*own, images, earlier, rejected, row.cut, row.untokenised))
+        rows.append(Row(*own, images, earlier, rejected, row.cut, row.untokenised, row.serialized_origin))
     return rows
 
 
