@@ -298,6 +298,8 @@ class AdapterRecord(Record):
     snapshot: int | None = None
     """The step of the run's snapshot that the adapter stands on."""
     quantization: str = "none"
+    quantized_experts: bool = False
+    """Whether that covered fused experts, which release 0.1.0 left as they were."""
     merges: int = 0
     labels: list[str] | None = None
     """A classifier's labels, in the order of their ids."""
