@@ -20,6 +20,7 @@ from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.sampling.leakage import log_repeated_rows, refuse_shared_files
 from kubetune_trainer.data.sampling.splits import Splits
 from kubetune_trainer.data.sampling.stream import Stream
+from kubetune_trainer.export.gate import check_requirements
 from kubetune_trainer.export.run import export_run
 from kubetune_trainer.export.upload import check_destinations, upload
 from kubetune_trainer.lifecycle import takeover
@@ -101,6 +102,8 @@ def run_worker(config: WorkerConfig, local_rank: int, monitor: Monitor) -> bool:
         gc.collect()  # The export needs the memory.
         allocator.return_freed_memory()
     monitor.exports = export_run(manifest, record, config.directory, config.staging)
+    assert record.finished
+    check_requirements(manifest.spec, record.finished.report)
     upload(manifest.spec.export, monitor.exports)
     return True
 
@@ -122,7 +125,7 @@ def prepare_run(config: WorkerConfig, download: bool) -> None:
     base, encoder, splits = with_labels(read_job(manifest, config.directory.record(), check_quickly), world)
     if classifies:
         preflight.check_trained_layers(base)
-    Evaluator(spec.evaluation, splits, base, base.longest_input)  # It refuses settings that the rows cannot meet.
+    Evaluator(base, splits)  # It refuses settings that the rows cannot meet.
     batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world).check()
     if download:
         _download(base)
@@ -193,7 +196,7 @@ def _check(config: WorkerConfig, world: World) -> _Checked:
 
     manager = CheckpointManager(directory, config.staging, record.run_id, spec.checkpoint.keep)
     loader = batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world)
-    evaluator = Evaluator(spec.evaluation, splits, base, base.longest_input)
+    evaluator = Evaluator(base, splits)
     checkpoint, snapshot = world.broadcast_from_rank0(
         lambda: (None, None) if config.overwrite else resume.choose_checkpoint(manager, _early_stopper(spec, loader)),
         tuple[int | None, int | None],

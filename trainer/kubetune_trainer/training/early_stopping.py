@@ -14,7 +14,8 @@ class EarlyStopper:
         """With no `settings` it never stops a run."""
         self._settings, self._eval_every, self._total_steps = settings, eval_every, total_steps
         self._compared_steps: set[int] = set()
-        self._best_loss, self._evaluations_waited = math.inf, 0
+        self._least_cost, self._evaluations_waited = math.inf, 0
+        self._unscored_step: int | None = None
         self.kept_step: int | None = None
         """The best step so far, whose checkpoint is kept even if early stopping has been turned off since."""
 
@@ -30,16 +31,21 @@ class EarlyStopper:
         return (step % self._eval_every == 0 or step >= self._total_steps) and not self.should_stop
 
     def update(self, record: EvaluationRecord) -> EvaluationRecord:
-        """Count a validation loss, and return its record with `best` set. The untrained model is no candidate."""
+        """Count an evaluation, and return its record with `best` set. The untrained model is no candidate."""
+        metric = self._settings.metric if self._settings else "loss"
+        is_candidate = record.step and self.evaluation_is_due(record.step)
+        if (value := record.metric_values.get(metric)) is None:  # It is from before the metric was asked for.
+            self._unscored_step = self._unscored_step or (record.step if is_candidate else None)
+            return record
+        cost = value if metric == "loss" else -value
         if self._settings:
-            is_candidate = record.step and self.evaluation_is_due(record.step)
-            record = record.model_copy(update={"best": record.loss < self._best_loss if is_candidate else None})
+            record = record.model_copy(update={"best": cost < self._least_cost if is_candidate else None})
         if record.best is not None:
             self._compared_steps.add(record.step)
-            has_improved = record.loss < self._best_loss - (self._settings.threshold if self._settings else 0)
+            has_improved = cost < self._least_cost - (self._settings.threshold if self._settings else 0)
             self._evaluations_waited = 0 if has_improved else self._evaluations_waited + 1
         if record.best:
-            self._best_loss, self.kept_step = record.loss, record.step
+            self._least_cost, self.kept_step = cost, record.step
         return record
 
     def missed_evaluation(self, step: int) -> int | None:
@@ -47,4 +53,4 @@ class EarlyStopper:
         if not self._settings:
             return None
         due = range(self._eval_every, max(self._compared_steps) if self.should_stop else step, self._eval_every)
-        return next((earlier for earlier in due if earlier not in self._compared_steps), None)
+        return next((earlier for earlier in due if earlier not in self._compared_steps), self._unscored_step)

@@ -1,49 +1,53 @@
-"""Evaluates a held-out split: the task's metrics, perplexity at other lengths, and generated samples."""
+"""Evaluates a held-out split: the task's metrics, perplexity at other lengths, and generated replies."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from kubetune_api.errors import InputError
-from kubetune_api.records import EvaluationRecord, Sample
-from kubetune_api.spec.running import EvaluationSpec
+from kubetune_api.records import EvaluationRecord
 from kubetune_trainer.data.encoding.packing import recut
-from kubetune_trainer.data.encoding.preprocessor import Preprocessor
-from kubetune_trainer.data.rows import IGNORE_INDEX, Row, Rows
+from kubetune_trainer.data.rows import Rows
 from kubetune_trainer.data.sampling.splits import Splits
-from kubetune_trainer.data.templates.base import stop_ids
-from kubetune_trainer.model.generation.decoding import Decoding
+from kubetune_trainer.model.source import ModelSource
+from kubetune_trainer.training.generated import GeneratedEvaluation
 from kubetune_trainer.training.trainer import Trainer
 
 SplitName = Literal["validation", "test"]
 
-_DOCUMENT_PROMPT_TOKENS = 32
-
 
 class Evaluator:
-    def __init__(self, settings: EvaluationSpec, splits: Splits, base: Preprocessor, longest_input: float) -> None:
+    def __init__(self, base: ModelSource, splits: Splits) -> None:
         """Check the settings. This needs no weights, so that one which cannot work is refused before they load."""
-        self._settings, self._base, self._longest_input = settings, base, longest_input
+        self._spec, self._longest_input, settings = (
+            base.manifest.spec,
+            base.longest_input,
+            base.manifest.spec.evaluation,
+        )
         self.before_training = settings.before_training
         self.rows = {
             split: rows for split, rows in {"validation": splits.validation, "test": splits.test}.items() if rows
         }
         self._recut = {
-            split: {length: self._in_blocks_of(length, split) for length in self._settings.lengths}
-            for split in self.rows
+            split: {length: self._in_blocks_of(length, split) for length in settings.lengths} for split in self.rows
         }
+        generates = settings.samples or self._spec.scorers
+        self._generated = {split: GeneratedEvaluation(base, rows) for split, rows in self.rows.items() if generates}
 
     def run(self, trainer: Trainer, step: int, split: SplitName, should_stop: Callable[[], bool]) -> EvaluationRecord:
         """Evaluate one split. Raises `StoppedError` if `should_stop` cuts it short."""
         rows = self.rows[split]
+        fields = self._generated[split].run(trainer.policy(should_stop)) if self._generated else {}
+        if "reward" in fields:  # Prompts alone have no loss of their own.
+            scored = min(len(rows), self._spec.evaluation.metric_rows)
+            return EvaluationRecord(
+                step=step, split=split, loss=0 - fields["reward"], rows=scored, supervised_tokens=0, **fields
+            )
         record = trainer.evaluate(step, rows, should_stop)
         by_length = {
             str(length): trainer.evaluate(step, blocks, should_stop).perplexity
             for length, blocks in self._recut[split].items()
         }
-        shown = [rows.read(index) for index in range(min(self._settings.samples, len(rows)))]
-        samples = self._samples(trainer.policy(should_stop), shown) if shown else None
-        return record.model_copy(update={"split": split, "perplexity_by_length": by_length or None, "samples": samples})
+        return record.model_copy(update=fields | {"split": split, "perplexity_by_length": by_length or None})
 
     def _in_blocks_of(self, length: int, split: str) -> Rows:
         if length > self._longest_input:
@@ -52,21 +56,3 @@ class Evaluator:
             tokens = self.rows[split].lengths.sum()
             raise InputError(f"evaluation.lengths: the {split} split has {tokens:,} tokens, too few for {length:,}")
         return blocks
-
-    def _samples(self, policy: Any, rows: list[Row]) -> list[Sample]:
-        tokenizer, most = self._base.tokenizer, self._settings.max_new_tokens or 64
-        starts = [
-            min(row.prompt_length or min(_DOCUMENT_PROMPT_TOKENS, len(row.labels) // 2), len(row.labels) - 1)
-            for row in rows
-        ]
-        prompts = [replace(row, input_ids=row.input_ids[:start]) for row, start in zip(rows, starts, strict=True)]
-        replies = policy.sample(prompts, Decoding(most, stop_ids(tokenizer, self._base.template)))
-        samples = []
-        for row, start, reply in zip(rows, starts, replies, strict=True):
-            expected = row.labels[start:][row.labels[start:] != IGNORE_INDEX][: None if row.prompt_length else most]
-            texts = (
-                tokenizer.decode(list(ids), skip_special_tokens=True)
-                for ids in (row.input_ids[:start], reply, expected)
-            )
-            samples.append(Sample(**dict(zip(("prompt", "generated", "expected"), texts, strict=True))))
-        return samples

@@ -21,6 +21,8 @@ from kubetune_trainer.storage.micro_batch_limit import MicroBatchLimit
 
 log = logging.getLogger(__name__)
 
+_SAVED_BY_SHARING = 0.75  # Attention still holds a shared prompt once for each row.
+
 
 class DeviceMemoryError(KubetuneError):
     """The device is out of memory, and this attempt cannot retry with a smaller micro-batch."""
@@ -50,8 +52,9 @@ class MicroBatcher:
     def split(self, rows: Rows, groups: list[list[int]] | None = None) -> list[MicroBatch]:
         """Return this rank's micro-batches of all rows, or of those in `groups`. In lockstep, all get as many."""
         lengths = rows.lengths.tolist()
-        units = [[row] for row in range(len(rows))] if groups is None else self._cut(groups, lengths)
-        sizes = [sum(lengths[row] for row in unit) for unit in units]
+        units, sizes = [[row] for row in range(len(rows))], lengths
+        if groups is not None:
+            units, sizes = self._cut(groups, lengths, (rows.lengths - rows.supervised).tolist())
 
         def of_rank(rank: int) -> list[list[int]]:
             own = rows_of_rank(sizes, rank, self.world.size)
@@ -63,11 +66,20 @@ class MicroBatcher:
             batches += [MicroBatch([lengths.index(min(lengths))], is_padding=True)] * (most - len(batches))
         return batches
 
-    def _cut(self, groups: list[list[int]], lengths: list[int]) -> list[list[int]]:
-        """Cut each group that is more than a micro-batch, or than a rank's share. Padded rows can share no prompt."""
-        share = math.ceil(sum(lengths[row] for group in groups for row in group) / self.world.size)
+    def _cut(
+        self, groups: list[list[int]], lengths: list[int], prompts: list[int]
+    ) -> tuple[list[list[int]], list[int]]:
+        """Cut each group that is more than a micro-batch or a rank's share. Returns the parts, and their sizes."""
+        saved = [0 if self.padded else int(prompt * _SAVED_BY_SHARING) for prompt in prompts]
+        costs = [length - saving for length, saving in zip(lengths, saved, strict=True)]
+
+        def size(unit: list[int]) -> int:
+            return saved[unit[0]] + sum(costs[row] for row in unit)
+
+        share = math.ceil(sum(map(size, groups)) / self.world.size)
         most = 0 if self.padded else min(self.micro_batch_tokens, share)
-        return [unit for group in groups for unit in micro_batches(group, lengths, most, padded=False)]
+        units = [unit for rows in groups for unit in micro_batches(rows, costs, most - saved[rows[0]], padded=False)]
+        return units, list(map(size, units))
 
     def load(self, rows: Rows, weights: NDArray[np.float64], step: int, batch: MicroBatch) -> tuple[list[Row], Tensor]:
         """Read a micro-batch's rows, each with its dropout seed, and send their loss weights to the device."""
@@ -91,7 +103,7 @@ class MicroBatcher:
                 f"one row of {lengths[0]:,} tokens does not fit in the device's memory. Lower data.maxLength, "
                 "set runtime.gradientCheckpointing or model.quantization, or use a larger device"
             ) from None
-        half = (max(lengths) * len(lengths) if self.padded else sum(lengths)) // 2
+        half = min(self.micro_batch_tokens, max(lengths) * len(lengths) if self.padded else sum(lengths)) // 2
         if self.in_lockstep:  # The other ranks are inside a collective, which cannot be undone.
             self.limit.lower_to(half)
             raise DeviceMemoryError(

@@ -10,7 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import TopPLogitsWarper
 
+from kubetune_api.spec import Spec
+from kubetune_trainer.data.rows import Row
 from kubetune_trainer.runtime.device import to_device
+
+_LEAST_LIMIT = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,15 @@ class Decoding:
         if self.top_p < 1:
             scores = TopPLogitsWarper(self.top_p)(None, scores)  # type: ignore[arg-type]
         return _draw(scores.softmax(1), generators)
+
+
+def reply_limit(spec: Spec, scored: Sequence[Row]) -> int:
+    """Return the most tokens of an evaluation's replies. By default none that is about right is cut off and marked wrong."""
+    if spec.evaluation.max_new_tokens:
+        return spec.evaluation.max_new_tokens
+    if spec.rewards:
+        return spec.sampling.max_new_tokens
+    return max([_LEAST_LIMIT, *(2 * (len(row.input_ids) - row.prompt_length) for row in scored)])
 
 
 def _draw(probabilities: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:

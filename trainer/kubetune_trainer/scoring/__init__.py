@@ -1,0 +1,1 @@
+"""Scores generated replies, for evaluation metrics and for rewards."""
