@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kubetune_api.spec.adapter import AdapterSpec
+from kubetune_trainer.model.weights.experts import Stack
 from kubetune_trainer.model.weights.linear import matrix_of
 from kubetune_trainer.model.weights.quantization import QuantizedLinear
 from kubetune_trainer.model.weights.tensors import assign
@@ -29,12 +30,12 @@ class AdaptedLinear(nn.Module, ABC):
     peft_names: ClassVar[dict[str, str]]
     """The name that peft gives each of the adapter's weights."""
 
-    def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
+    def __init__(self, base: nn.Module | Stack, spec: AdapterSpec) -> None:
         """Wrap `base`. `spec` has every default resolved."""
         super().__init__()
         self.base: Any = base
         self.spec = spec
-        self.out_features, self.in_features = matrix_of(base).shape
+        *self._experts, self.out_features, self.in_features = (base if isinstance(base, Stack) else matrix_of(base)).shape
         self.dropout = nn.Dropout(spec.dropout)
         self.rounding: Callable[[Tensor], Tensor] | None = None
         """Until the frozen layer is on its device: applies the rounding or quantisation that it will get there."""
@@ -83,6 +84,9 @@ class AdaptedLinear(nn.Module, ABC):
 
     # What they share
 
+    def install(self, model: nn.Module, name: str) -> None:
+        model.set_submodule(name, self)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x).view(*x.shape[:-1], self.out_features)
 
@@ -117,7 +121,8 @@ class AdaptedLinear(nn.Module, ABC):
         return dict(self.named_parameters(recurse=False)) | dict(self.named_buffers(recurse=False))
 
     def new_weight(self, *shape: int) -> nn.Parameter:
-        return nn.Parameter(torch.zeros(shape, dtype=torch.float32, device=self.base.weight.device))
+        """Make a weight of this shape, or on a stack one for each expert."""
+        return nn.Parameter(torch.zeros(*self._experts, *shape, dtype=torch.float32, device=self.base.weight.device))
 
     @property
     def weight(self) -> Any:

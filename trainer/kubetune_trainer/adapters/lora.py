@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kubetune_api.errors import InputError
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.layer import AdapterInit, LowRankLinear
+from kubetune_trainer.model.weights.experts import Stack
 
 
 class LoraLinear(LowRankLinear):
@@ -15,7 +16,7 @@ class LoraLinear(LowRankLinear):
 
     peft_names = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight"}
 
-    def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
+    def __init__(self, base: nn.Module | Stack, spec: AdapterSpec) -> None:
         super().__init__(base, spec)
         self.scale = spec.alpha / spec.rank
         self.lora_A = self.new_weight(spec.rank, self.in_features)
@@ -42,7 +43,7 @@ class LoraLinear(LowRankLinear):
 class AsymmetricLinear(LoraLinear):
     """A has orthonormal rows and is frozen; only B trains."""
 
-    def __init__(self, base: nn.Module, spec: AdapterSpec) -> None:
+    def __init__(self, base: nn.Module | Stack, spec: AdapterSpec) -> None:
         super().__init__(base, spec)
         if spec.rank > self.in_features:
             raise InputError(
@@ -51,8 +52,8 @@ class AsymmetricLinear(LoraLinear):
         self.lora_A.requires_grad_(False)
 
     def _draw_a(self, generator: torch.Generator) -> Tensor:
-        basis: Tensor = torch.linalg.qr(torch.randn(self.in_features, self.spec.rank, generator=generator)).Q
-        return basis.T
+        basis: Tensor = torch.linalg.qr(torch.randn(self.lora_A.mT.shape, generator=generator)).Q
+        return basis.mT
 
 
 class DoraLinear(LoraLinear):

@@ -1,6 +1,6 @@
 """Selects which of a model's own weights train, and which layers are adapted."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from kubetune_trainer.model.positions import segment_tables
 from kubetune_trainer.model.weights.vocabulary import token_tables
 
 _READS_AS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "key": "query", "value": "query"}
+_HALVES = (("gate_proj", "w1"), ("up_proj", "w3"))
+_UNFUSED = {"gate_up_proj": (*_HALVES[0], *_HALVES[1]), "down_proj": ("w2",)}
+"""The names that a stack's projections have where each expert is a module."""
 
 
 def trained_in_full(model: Any, body: nn.Module, used: set[nn.Module], spec: Spec) -> list[Tensor]:
@@ -49,13 +52,27 @@ def require_matches(field: str, parts: Sequence[str], named: Mapping[str, Tensor
             raise InputError(f"{field}: {part} is in no parameter's name. The names are like {summary(named, 4)}")
 
 
-def targets(linear: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
-    names = list(linear)
-    for target in wanted or ():
-        if not any(_ends_with(name, target) for name in names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-            raise InputError(f"adapter.targetModules: {target} matches no layer that can be adapted. Those are {known}")
-    return [name for name in names if wanted is None or any(_ends_with(name, target) for target in wanted)]
+def targets(names: Sequence[str], stacks: Collection[str], wanted: Sequence[str]) -> list[str]:
+    """Choose the layers that adapter.targetModules names. The `stacks` among them also go by their unfused names."""
+    known = {name: [name] for name in names}
+    for name in known.keys() & stacks:
+        known[name] += _beside(name, _UNFUSED.get(name.rpartition(".")[2], ()))
+    for target in wanted:
+        if not any(_is_named(own, [target]) for own in known.values()):
+            endings = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            hint = ". A router trains with model.train" if stacks and target.endswith(("gate", "router")) else ""
+            raise InputError(
+                f"adapter.targetModules: {target} matches no layer that can be adapted. Those are {endings}{hint}"
+            )
+    return [name for name in names if _is_named(known[name], wanted)]
+
+
+def half_named(stack: str, wanted: Sequence[str] | None) -> int | None:
+    """Return 0 or 1 where only the gate or only the up projection of a stack that holds both is named."""
+    if not wanted or not stack.endswith(".gate_up_proj") or _is_named([stack], wanted):
+        return None
+    named = [half for half, endings in enumerate(_HALVES) if _is_named(_beside(stack, endings), wanted)]
+    return named[0] if len(named) == 1 else None
 
 
 def summary(names: Iterable[str], most: int = 12) -> str:
@@ -67,8 +84,12 @@ def summary(names: Iterable[str], most: int = 12) -> str:
     return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
 
 
-def _ends_with(name: str, target: str) -> bool:
-    return name == target or name.endswith(f".{target}")
+def _is_named(names: Iterable[str], wanted: Sequence[str]) -> bool:
+    return any(name == target or name.endswith(f".{target}") for name in names for target in wanted)
+
+
+def _beside(name: str, endings: Iterable[str]) -> list[str]:
+    return [f"{name.rpartition('.')[0]}.{ending}" for ending in endings]
 
 
 def input_of(name: str) -> str:

@@ -1,24 +1,27 @@
 """Reads an adapter in peft's format."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig
 
 from kubetune_api.errors import InputError
 from kubetune_api.records import FORMAT_VERSION, AdapterRecord
 from kubetune_api.spec import Spec
 from kubetune_api.spec.adapter import AdapterSpec
+from kubetune_trainer.adapters.experts import peft_layer_names
 from kubetune_trainer.adapters.kinds import KINDS
 from kubetune_trainer.adapters.layer import AdaptedLinear
 from kubetune_trainer.inputs.hub import hub_errors, load
 from kubetune_trainer.inputs.pinning import on_disk
 from kubetune_trainer.model.source import ModelSource
-from kubetune_trainer.model.weights.multimodal import renamed
+from kubetune_trainer.model.weights.experts import expert_stacks
+from kubetune_trainer.model.weights.multimodal import renamed, unwrapped
 from kubetune_trainer.model.weights.tensors import load_over, read_tensors
 from kubetune_trainer.storage.metadata import read_snapshot_metadata
 
@@ -104,11 +107,15 @@ class StoredAdapter:
 
     def adopt_names(self, model: Any) -> None:
         """Name its tensors as this model does, which may be a multimodal model or only the language model of one."""
-        names = renamed([*self.layers, *self.extras], [*dict(model.named_modules()), *model.state_dict()])
+        wanted = tuple(f".{unwrapped(name)}" for name in self.config.get("target_parameters") or ())
+        stacks = peft_layer_names([name for name in expert_stacks(model) if f".{name}".endswith(wanted)])
+        wrappers = {wrapper: name for name, wrapper in stacks.items()}
+        names = renamed([*self.layers, *self.extras], [*dict(model.named_modules()), *model.state_dict(), *wrappers])
+        names = {stored: wrappers.get(own, own) for stored, own in names.items()}
         self.layers = {names[name]: tensors for name, tensors in self.layers.items()}
         self.extras = {names[name]: tensor for name, tensor in self.extras.items()}
 
-    def targets(self, linear: dict[str, nn.Module]) -> list[str]:
+    def targets(self, linear: Collection[str]) -> list[str]:
         if absent := [name for name in self.layers if name not in linear]:
             raise InputError(
                 f"{self._label} adapts {absent[0]}, which is not a layer of this model that can be adapted"

@@ -70,3 +70,14 @@ def expert_stacks(model: nn.Module) -> dict[str, Stack]:
     """Find every stack, by its parameter's name."""
     found = fused_experts(model)
     return {f"{name}.{stack.attribute}": stack for name, experts in found.items() for stack in stacks_of(experts)}
+
+
+def router_modules(model: nn.Module) -> set[nn.Module]:
+    """Find the modules of each router: the experts' sibling whose only matrix has a row for each of them."""
+    found: set[nn.Module] = set()
+    for name, experts in fused_experts(model).items():
+        count = stacks_of(experts)[0].shape[0]
+        for sibling in model.get_submodule(name.rpartition(".")[0]).children():
+            if [weight.shape[0] for weight in sibling.parameters() if weight.ndim == 2] == [count]:
+                found.update(sibling.modules())
+    return found
