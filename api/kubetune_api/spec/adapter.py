@@ -21,7 +21,8 @@ class AdapterSpec(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """Dropout on the adapter's input. Q, K and V share one mask, and so do gate and up."""
     target_modules: Annotated[list[Name], Field(min_length=1, max_length=1024)] | None = None
-    """The layers to adapt, by the end of their names, such as q_proj. Default: every linear layer but the head."""
+    """The layers to adapt, by the end of their names, such as q_proj. Default: fused experts and every linear
+    layer, but not the head or a router."""
     mora_type: Literal[1, 2, 3, 4, 6] | None = None
     """How mora compresses and expands. Default: 6, or 1 under relora."""
     lora_plus_ratio: Annotated[float, Field(ge=1)] = 1

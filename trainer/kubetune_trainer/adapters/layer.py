@@ -35,7 +35,9 @@ class AdaptedLinear(nn.Module, ABC):
         super().__init__()
         self.base: Any = base
         self.spec = spec
-        *self._experts, self.out_features, self.in_features = (base if isinstance(base, Stack) else matrix_of(base)).shape
+        *self._experts, self.out_features, self.in_features = (
+            base if isinstance(base, Stack) else matrix_of(base)
+        ).shape
         self.dropout = nn.Dropout(spec.dropout)
         self.rounding: Callable[[Tensor], Tensor] | None = None
         """Until the frozen layer is on its device: applies the rounding or quantisation that it will get there."""

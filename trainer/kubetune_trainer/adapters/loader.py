@@ -8,9 +8,11 @@ from transformers.utils import PROCESSOR_NAME
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
+from kubetune_trainer.adapters.kinds import adapt
 from kubetune_trainer.adapters.stored import ADAPTER_RECORD, StoredAdapter
 from kubetune_trainer.model.variants.classifier import classifier_settings
 from kubetune_trainer.model.weights.config import generating_class
+from kubetune_trainer.model.weights.experts import expert_stacks
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of, set_matrix
 from kubetune_trainer.model.weights.multimodal import text_modules
 from kubetune_trainer.model.weights.quantization import Quantization
@@ -53,10 +55,11 @@ def load_adapter(folder: Path, model: Any | None, trust_remote_code: bool | None
             matrix = matrix_of(linear[name])
             rounded = Quantization(stored.record.quantization, merged_rank).round_trip(matrix, matrix.device)
             set_matrix(linear[name], rounded, matrix.dtype)
-    layers = {name: stored.kind(linear[name], stored.settings) for name in stored.targets(linear)}
+    frozen = linear | expert_stacks(model)
+    layers = {name: adapt(stored.type, name, frozen[name], stored.settings) for name in stored.targets(frozen)}
     stored.load_into(layers)
     for name, layer in layers.items():
-        model.set_submodule(name, layer)
+        layer.install(model, name)
     return model.eval()
 
 

@@ -11,11 +11,13 @@ from transformers.pytorch_utils import Conv1D
 from kubetune_api.errors import InputError
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters import selection
-from kubetune_trainer.adapters.kinds import KINDS
+from kubetune_trainer.adapters.kinds import KINDS, adapt
 from kubetune_trainer.adapters.layer import AdaptedLinear, AdapterInit
 from kubetune_trainer.adapters.new_rows import new_rows_for
 from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
+from kubetune_trainer.model.forward.experts import use_grouped_products
 from kubetune_trainer.model.source import ModelSource
+from kubetune_trainer.model.weights.experts import Stack, expert_stacks, router_modules
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of
 from kubetune_trainer.model.weights.placement import Placement
 from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear
@@ -53,11 +55,16 @@ class TrainableParams:
         """The base model's own weights that train, or that a continued adapter brings: peft's `modules_to_save`."""
 
         linear = linear_layers(model)
+        self._stacks = expert_stacks(model) if base.inputs.reaches_experts else {}
         self._frozen_layers: dict[str, Any] = {
-            name: layer for name, layer in linear.items() if f"{name}.weight" not in self.fully_trained
+            name: layer
+            for name, layer in (linear | self._stacks).items()
+            if self.weight_name(name) not in self.fully_trained
         }
-        self._used = {name for name, layer in linear.items() if layer in used}
-        self.layers = self._build_layers(linear, set(body.modules()))
+        modules = linear | {name: stack.experts for name, stack in self._stacks.items()}
+        self._used = {name for name, module in modules.items() if module in used}
+        usual = set(body.modules()) - (router_modules(model) if self._stacks else set())
+        self.layers = self._build_layers({name: modules[name] for name in modules if name in self._used}, usual)
         self.new_rows = new_rows_for(model, sorted({*base.new_ids, *base.inputs.untrained_tokens}))
         self._enter_cycle(self._merges_in(snapshot))
         for name, layer in self.layers.items():
@@ -72,22 +79,28 @@ class TrainableParams:
     def _merges_in(self, snapshot: int | None) -> int:
         return (snapshot or 0) // self._spec.relora.every if self._spec.relora else 0
 
-    def _build_layers(self, linear: dict[str, nn.Module], body: set[nn.Module]) -> dict[str, AdaptedLinear]:
+    def _build_layers(self, used: dict[str, nn.Module], usual: set[nn.Module]) -> dict[str, AdaptedLinear]:
         if self._spec.adapter_type == "none":
             return {}
         settings = AdapterSpec.model_validate(self._spec.resolved()["adapter"])
-        names = selection.targets((name for name in linear if name in self._used), settings.target_modules)
-        if not settings.target_modules:
-            names = [name for name in names if linear[name] in body]
+        names = [name for name, module in used.items() if module in usual]
+        if settings.target_modules:
+            names = selection.targets(list(used), self._stacks, settings.target_modules)
         if self._stored:
+            if self._stacks.keys().isdisjoint(self._stored.layers):
+                names = [name for name in names if name not in self._stacks]
             if settings.target_modules and set(names) != self._stored.layers.keys() & self._used:
                 raise InputError(f"adapter.targetModules names other layers than the adapter in {FIELD} has")
             settings, names = self._stored.reconciled(self._spec, settings), self._stored.targets(self._frozen_layers)
         if not (names := [name for name in names if name in self._frozen_layers]):
             raise InputError("no layer is left to adapt, since model.train trains them in full. Set adapter.type: none")
-        return {name: self._kind(linear[name], settings) for name in names}
+        return {name: adapt(self._spec.adapter_type, name, self._frozen_layers[name], settings) for name in names}
 
     # Its tensors
+
+    def weight_name(self, layer: str) -> str:
+        """Name the parameter of a linear layer. A stack of experts goes by that of its own."""
+        return layer if layer in self._stacks else f"{layer}.weight"
 
     def layer_tensors(self) -> dict[str, Tensor]:
         return {f"{name}.{key}": t for name, layer in self.layers.items() for key, t in layer.own_tensors().items()}
@@ -133,20 +146,22 @@ class TrainableParams:
             self._model.set_submodule(name, self._frozen_layers[name])
         for name, layer in self.layers.items():
             layer.base, layer.rounding = self._frozen_layers[name], None
-            self._model.set_submodule(name, layer)
+            layer.install(self._model, name)
+        use_grouped_products(self._model)
         for first, *others in self.siblings():
             for layer in others:
                 layer.dropout = first.dropout
         for name, rows in self.new_rows.items():
             rows.install(self._model.get_submodule(name))
-        merged = {layer.weight: f"{name}.weight" for name, layer in self.layers.items() if self._holds_merges}
+        merged = {layer.weight: self.weight_name(name) for name, layer in self.layers.items() if self._holds_merges}
         return Placement(self._model, self.tensors().values(), merged, self._device, self._dtype)
 
     def siblings(self) -> list[list[AdaptedLinear]]:
         """Group the adapted layers that read one input, and so share a dropout mask."""
         groups: dict[tuple[str, int], list[AdaptedLinear]] = {}
         for name, layer in self.layers.items():
-            groups.setdefault((selection.input_of(name), layer.in_features), []).append(layer)
+            if name not in self._stacks:
+                groups.setdefault((selection.input_of(name), layer.in_features), []).append(layer)
         return list(groups.values())
 
     @torch.no_grad()
@@ -181,7 +196,11 @@ class TrainableParams:
     @property
     def quantized(self) -> Collection[str]:
         """The layers that training holds quantised."""
-        return () if self._spec.model.quantization == "none" else [n for n in self._frozen_layers if n in self._used]
+        return (
+            ()
+            if self._spec.model.quantization == "none"
+            else [n for n in self._frozen_layers if n in self._used and n not in self._stacks]
+        )
 
     def changes(self, name: str) -> bool:
         """Return whether training, in this ReLoRA cycle or an earlier one, changes a weight of the base model."""
@@ -201,11 +220,13 @@ class TrainableParams:
         if owner not in self.layers and owner not in unpacked:
             return stored
         plain = self._frozen_layers[owner]
-        matrix = matrix_of(plain).float()
+        matrix = (plain.oriented(stored) if isinstance(plain, Stack) else matrix_of(plain)).float()
         if owner in unpacked:
             matrix = self._quantization(owner).round_trip(matrix, self._device)
         if owner in self.layers:
             matrix = self.layers[owner].merged(matrix)
+        if isinstance(plain, Stack):
+            return plain.oriented(matrix).contiguous()
         return matrix.T.contiguous() if isinstance(plain, Conv1D) else matrix
 
     def _quantization(self, name: str) -> Quantization:
@@ -228,4 +249,4 @@ class TrainableParams:
         """Cast an adapted layer's frozen weight to its compute dtype, stochastically once it holds a merge."""
         if not self._holds_merges:
             return weight.to(dtype)
-        return round_stochastically(weight.to(self._device), dtype, f"{name}.weight").cpu()
+        return round_stochastically(weight.to(self._device), dtype, self.weight_name(name)).cpu()

@@ -13,6 +13,7 @@ from kubetune_trainer.data.rows import Integers, Row
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.blocks import checkpoint_activations
 from kubetune_trainer.model.forward.dropout import seed_device, token_keys, use_row_dropout
+from kubetune_trainer.model.forward.routing import Routing
 from kubetune_trainer.model.kernels.cross_entropy import LossKernel
 from kubetune_trainer.model.positions.rope_scaling import forget_earlier_lengths, longest_unscaled
 from kubetune_trainer.runtime.device import to_device
@@ -35,6 +36,7 @@ class ModelRunner(ABC):
         self.in_lockstep = False
         """Whether every forward pass must call the same modules on every rank, whatever the rows."""
         self._batch_info = PackedBatchInfo()
+        self.routing = Routing(model, self._batch_info)
         self._dropout_spans_rows = False
         use_row_dropout(model, self._batch_info)
         forget_earlier_lengths(model)
@@ -77,7 +79,7 @@ class ModelRunner(ABC):
         self._batch_info.bounds = self._batch_info.sharing = None
         self._draw_dropout_keys()
         seed_device(self.device, rows[0].seed)  # for any draw that is not made row by row
-        with self._autocast():
+        with self.routing.of_pass(rows, self.padded), self._autocast():
             return self._forward(rows)
 
     def _draw_dropout_keys(self) -> None:
