@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from typing import Any
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
@@ -23,12 +24,12 @@ TOP = 20
 def profile_step(chosen: int, output: Path) -> None:
     train_step = Trainer.train_step
 
-    def profiled(trainer: Trainer, step: int, rows: Rows) -> StepRecord:
+    def profiled(trainer: Trainer, step: int, rows: Rows, *others: Any) -> StepRecord:
         if step != chosen:
-            return train_step(trainer, step, rows)
+            return train_step(trainer, step, rows, *others)
         has_kernels = trainer.world.device.type == "cuda" and torch.version.cuda is not None  # not when simulated
         with profile(activities=[ProfilerActivity.CUDA if has_kernels else ProfilerActivity.CPU]) as profiler:
-            record = train_step(trainer, step, rows)
+            record = train_step(trainer, step, rows, *others)
         seconds = defaultdict(list)
         for event in profiler.events():
             if not has_kernels:

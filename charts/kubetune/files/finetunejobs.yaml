@@ -460,8 +460,8 @@ spec:
                     exclusiveMaximum: true
                     default: 0
                   targetModules:
-                    description: 'The layers to adapt, by the end of their names, such as q_proj. Default: every linear layer
-                      but the head.'
+                    description: 'The layers to adapt, by the end of their names, such as q_proj. Default: fused experts and
+                      every linear layer, but not the head or a router.'
                     type: array
                     items:
                       type: string

@@ -146,12 +146,10 @@ def test_what_cannot_be_adapted_is_refused(job, mixture, adapter, message):
 
 
 def test_a_router_that_is_a_linear_layer_is_adapted_only_by_name(job, tiny):
-    base = tiny(
-        "jamba", num_experts=4, expert_layer_period=1, expert_layer_offset=0, attn_layer_period=1, attn_layer_offset=0
-    )
+    base = tiny("hunyuan_v1_moe", num_experts=4, moe_topk=2, head_dim=8)
     this = job(base=base, training={"maxSteps": 1})
-    assert not any("router" in name for name in adapter_of(this.run()))
-    assert all("router" in name for name in adapter_of(this.run("--set", "adapter.targetModules=[router]", output="b")))
+    assert not any(".wg." in name for name in adapter_of(this.run()))
+    assert all(".wg." in name for name in adapter_of(this.run("--set", "adapter.targetModules=[wg]", output="b")))
 
 
 @pytest.mark.parametrize("parameters", [["gate_up_proj", "down_proj"], ["experts.gate_up_proj"]])

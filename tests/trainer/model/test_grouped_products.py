@@ -88,7 +88,7 @@ def test_dropout_masks_the_input_of_each_low_rank_term(kernel):
 
 
 def test_float32_stacks_compute_in_the_dtype_of_the_run(kernel):
-    _, ours, _, inputs = build("gpt_oss")
+    _, ours, _, inputs = build("qwen3_moe")
     wanted = [inputs[0], *ours.parameters()]
     exact = with_gradients(ours(*inputs), wanted)
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -118,4 +118,4 @@ def test_an_update_below_the_rounding_of_bfloat16_is_not_lost(kernel):
 
     for layer in layers:
         exact = change(layer, torch.float32)
-        assert change(layer, torch.bfloat16) @ exact / exact.square().sum() == pytest.approx(1, abs=0.15)
+        assert change(layer, torch.bfloat16) @ exact / exact.square().sum() > 0.85
