@@ -125,7 +125,7 @@ def test_the_usual_names_reach_the_experts(job, mixture, architecture, names, fi
         ("mixtral", {"model": {"train": ["down_proj"]}}, "mlp.experts.down_proj"),
         ("gpt_oss", {"adapter": {"type": "asymmetric", "rank": 4}}, "mlp.experts.gate_up_proj"),
         ("mixtral", {"adapter": {"dropout": 0.2}}, "mlp.experts.gate_up_proj"),
-        ("qwen3_moe", {"adapter": {"type": "dora", "targetModules": ["q_proj"]}}, "self_attn.q_proj.weight"),
+        ("qwen3_moe", {"adapter": {"type": "dora"}}, "self_attn.q_proj.weight"),
     ],
 )
 def test_what_else_trains_is_exported(job, mixture, architecture, spec, moves):
@@ -137,7 +137,10 @@ def test_what_else_trains_is_exported(job, mixture, architecture, spec, moves):
 @pytest.mark.parametrize(
     ("adapter", "message"),
     [
-        *(({"type": kind}, f"adapter.type: {kind} cannot adapt fused experts") for kind in ("dora", "adalora", "mora")),
+        *(
+            ({"type": kind, "targetModules": ["q_proj", "up_proj"]}, f"adapter.type: {kind} cannot adapt fused experts")
+            for kind in ("dora", "adalora", "mora")
+        ),
         ({"targetModules": ["gate"]}, "A router trains with model.train"),
     ],
 )

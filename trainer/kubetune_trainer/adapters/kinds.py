@@ -19,16 +19,16 @@ KINDS: dict[str, type[AdaptedLinear]] = {
     "asymmetric": AsymmetricLinear,
     "mora": MoraLinear,
 }
-_ON_EXPERTS: dict[str, type[LoraExperts]] = {"lora": LoraExperts, "asymmetric": AsymmetricExperts}
+ON_EXPERTS: dict[str, type[LoraExperts]] = {"lora": LoraExperts, "asymmetric": AsymmetricExperts}
 
 
 def adapt(kind: str, name: str, base: nn.Module | Stack, settings: AdapterSpec) -> AdaptedLinear:
     """Build the adapter of a linear layer or of a stack."""
     if not isinstance(base, Stack):
         return KINDS[kind](base, settings)
-    if kind not in _ON_EXPERTS:
+    if kind not in ON_EXPERTS:
         raise InputError(
             f"adapter.type: {kind} cannot adapt fused experts, such as {name}. "
-            f"Use {' or '.join(_ON_EXPERTS)}, or name only other layers in adapter.targetModules, such as q_proj"
+            f"Use {' or '.join(ON_EXPERTS)}, or name only other layers in adapter.targetModules"
         )
-    return _ON_EXPERTS[kind](base, settings, half_named(name, settings.target_modules))
+    return ON_EXPERTS[kind](base, settings, half_named(name, settings.target_modules))

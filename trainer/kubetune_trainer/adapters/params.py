@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from kubetune_api.errors import InputError
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters import selection
-from kubetune_trainer.adapters.kinds import KINDS, adapt
+from kubetune_trainer.adapters.kinds import KINDS, ON_EXPERTS, adapt
 from kubetune_trainer.adapters.layer import AdaptedLinear, AdapterInit
 from kubetune_trainer.adapters.new_rows import new_rows_for
 from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
@@ -86,6 +86,9 @@ class TrainableParams:
         names = [name for name, module in used.items() if module in usual]
         if settings.target_modules:
             names = selection.targets(list(used), self._stacks, settings.target_modules)
+        if self._spec.adapter_type not in ON_EXPERTS:  # Only a name that means nothing but experts is refused.
+            linear = [name for name in names if name not in self._stacks]
+            names = linear if selection.covers(linear, settings.target_modules or ()) else names
         if self._stored:
             if self._stacks.keys().isdisjoint(self._stored.layers):
                 names = [name for name in names if name not in self._stacks]
@@ -101,6 +104,12 @@ class TrainableParams:
     def weight_name(self, layer: str) -> str:
         """Name the parameter of a linear layer. A stack of experts goes by that of its own."""
         return layer if layer in self._stacks else f"{layer}.weight"
+
+    @property
+    def passes_over_experts(self) -> bool:
+        """Whether the model has frozen experts that this type of adapter cannot go on."""
+        has_frozen = not self._stacks.keys().isdisjoint(self._frozen_layers)
+        return has_frozen and bool(self.layers) and self._spec.adapter_type not in ON_EXPERTS
 
     def layer_tensors(self) -> dict[str, Tensor]:
         return {f"{name}.{key}": t for name, layer in self.layers.items() for key, t in layer.own_tensors().items()}

@@ -67,6 +67,10 @@ def targets(names: Sequence[str], stacks: Collection[str], wanted: Sequence[str]
     return [name for name in names if _is_named(known[name], wanted)]
 
 
+def covers(names: Sequence[str], wanted: Iterable[str]) -> bool:
+    return all(_is_named(names, [target]) for target in wanted)
+
+
 def half_named(stack: str, wanted: Sequence[str] | None) -> int | None:
     """Return 0 or 1 where only the gate or only the up projection of a stack that holds both is named."""
     if not wanted or not stack.endswith(".gate_up_proj") or _is_named([stack], wanted):
