@@ -30,11 +30,10 @@ class _Pass:
 
 
 @dataclass
-class WatchedRows:
+class _MicroBatch:
     shares: dict[int, float]
     """Each sequence's weight in the step's mean, by the identity of its tokens."""
-    loss: Tensor | float = 0.0
-    """What the balancing loss of these rows adds to the step's loss."""
+    losses: list[Tensor] = field(default_factory=list)
 
 
 class Routing:
@@ -47,7 +46,7 @@ class Routing:
             model.device,
         )
         self._counts = [stacks_of(block)[0].shape[0] for block in blocks]
-        self._rows: WatchedRows | None = None
+        self._rows: _MicroBatch | None = None
         self._pass: _Pass | None = None
         self._totals = torch.zeros(0)
         for number, block in enumerate(blocks):
@@ -62,19 +61,21 @@ class Routing:
         if self._counts or self.coefficient:
             self._totals = torch.zeros(1 + sum(self._counts), dtype=torch.float64, device=self._device)
 
-    @contextmanager
-    def watching(self, rows: Sequence[Row], share: float) -> Iterator[WatchedRows]:
-        """Watch the passes over a micro-batch, each row of which has this share in the step's mean."""
-        watched = WatchedRows({})
-        for row in rows if len(self._totals) else ():
-            sequences = sequences_of(row.sides)
+    def with_loss(
+        self, forward: Callable[[], tuple[Tensor, Tensor]], rows: Sequence[Row], share: float
+    ) -> tuple[Tensor, Tensor]:
+        """Run an objective on a micro-batch, and add to its loss. Each row has `share` in the step's mean."""
+        if not len(self._totals):
+            return forward()
+        self._rows = watched = _MicroBatch({})
+        for sequences in (sequences_of(row.sides) for row in rows):
             real = sum(len(sequence.input_ids) > 1 for sequence in sequences)  # The others are there for lockstep.
             watched.shares |= {id(s.input_ids): share / real if len(s.input_ids) > 1 else 0 for s in sequences}
-        self._rows = watched if watched.shares else None
         try:
-            yield watched
+            loss, scores = forward()
         finally:
             self._rows = None
+        return sum(watched.losses, loss), scores
 
     @contextmanager
     def of_pass(self, sequences: Sequence[Row], padded: bool) -> Iterator[None]:
@@ -109,7 +110,7 @@ class Routing:
         if self._pass:
             self._pass.logits.append((output[index] if isinstance(output, tuple) else output).flatten(0, -2))
 
-    def _add(self, noted: _Pass, watched: WatchedRows, sequences: Sequence[Row], padded: bool) -> None:
+    def _add(self, noted: _Pass, watched: _MicroBatch, sequences: Sequence[Row], padded: bool) -> None:
         """Count every token of every sequence once, whether it was computed for several, or beside padding."""
         lengths, sharing = np.array(self._batch_info.lengths), self._batch_info.sharing
         shares = np.array([watched.shares[id(sequence.input_ids)] for sequence in sequences])
@@ -129,7 +130,7 @@ class Routing:
                 shares
             )
             self._totals[0] += loss.detach()
-            watched.loss = watched.loss + self.coefficient * loss
+            watched.losses.append(self.coefficient * loss)
 
     def _balancing_losses(self, logits: list[Tensor], sources: Tensor, owners: Tensor, lengths: Any) -> Tensor:
         """For each sequence: the experts' count, times the dot product of their mean choices and mean probabilities."""
