@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from kubetune.report import charts
-from kubetune.report.runs import read_runs, settings_of
+from kubetune.report.runs import headline_figures, read_runs, settings_of
 from kubetune_api.text import printable
 
 
@@ -21,4 +21,10 @@ def render(paths: Sequence[Path]) -> str:
     )
     environment.filters |= {"figure": charts.figure, "printable": printable, "words": charts.words}
     page = environment.get_template("page.html")
-    return page.render(runs=runs, settings=settings_of(runs), charts=charts.charts_of(runs), frame=charts.FRAME)
+    return page.render(
+        runs=runs,
+        headlines=headline_figures(runs),
+        settings=settings_of(runs),
+        charts=charts.charts_of(runs),
+        frame=charts.FRAME,
+    )

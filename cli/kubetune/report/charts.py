@@ -9,12 +9,14 @@ from typing import NamedTuple
 from pydantic.alias_generators import to_snake
 
 from kubetune.report.runs import Run
+from kubetune_api.records import BUILT_IN_METRICS
 
 Point = tuple[float, float]
 
 _MOST_POINTS = 400
 _MOST_MARKS = 60
 _TICKS = 5
+_WORDS = {"f1": "F1", "kl": "KL", "truncatedRatio": "Share of replies cut off"}
 
 
 class Frame(NamedTuple):
@@ -75,13 +77,19 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
     names = dict.fromkeys(
         name for run in runs for record in (*run.steps, *run.evaluations) for name in record.metric_values
     )
-    metrics = {words(name): [_figure_series(name, *numbered) for numbered in enumerate(runs)] for name in names}
-    others = {
-        title: [Series(number, _thinned(list(curve(run)))) for number, run in enumerate(runs)]
-        for title, curve in curves.items()
-    }
-    drawn = {"Loss": metrics.pop("Loss", [])} | others | metrics
-    return [Chart(title, series, runs) for title, series in drawn.items() if any(s.line or s.dots for s in series)]
+    metrics = {name: [_figure_series(name, *numbered) for numbered in enumerate(runs)] for name in names}
+    first = [
+        name for name in ("reward", *(name for name in names if name not in BUILT_IN_METRICS), "loss") if name in names
+    ]
+    drawn = [
+        *((words(name), metrics.pop(name)) for name in first),
+        *(
+            (title, [Series(number, _thinned(list(curve(run)))) for number, run in enumerate(runs)])
+            for title, curve in curves.items()
+        ),
+        *((words(name), series) for name, series in metrics.items()),
+    ]
+    return [Chart(title, series, runs) for title, series in drawn if any(s.line or s.dots for s in series)]
 
 
 def figure(value: float | None) -> str:
@@ -91,7 +99,10 @@ def figure(value: float | None) -> str:
 
 
 def words(name: str) -> str:
-    return name.upper() if name == "f1" else to_snake(name).replace("_", " ").capitalize()
+    """Put a figure's name into words. A scorer's stays as the job wrote it."""
+    if name not in BUILT_IN_METRICS:
+        return name
+    return _WORDS.get(name) or to_snake(name).replace("_", " ").capitalize()
 
 
 def _figure_series(name: str, number: int, run: Run) -> Series:

@@ -13,6 +13,8 @@ from kubetune_api.runid import definition, run_id
 from kubetune_api.spec import Spec
 from kubetune_trainer.storage.rundir import RunDirectory
 
+_SAMPLED_STEPS = 6
+
 
 @dataclass(frozen=True)
 class Run:
@@ -53,11 +55,33 @@ class Run:
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for record in self.evaluations for name in record.metric_values))
 
-    def last_loss(self, split: str) -> float | None:
-        """Return the loss of the exported model, which under early stopping is the best one."""
+    @property
+    def sampled_steps(self) -> list[StepRecord]:
+        """A few of the steps that have samples, evenly spaced from the first to the last."""
+        steps = [step for step in self.steps if step.samples]
+        places = (round(part * (len(steps) - 1) / (_SAMPLED_STEPS - 1)) for part in range(_SAMPLED_STEPS))
+        return [steps[at] for at in dict.fromkeys(places)] if steps else []
+
+    def exported(self, split: str) -> EvaluationRecord | None:
+        """Return a split's last evaluation, or under early stopping the best one."""
         best = self.result.best_step if self.result else None
         records = [record for record in self.evaluations if record.split == split and best in (None, record.step)]
-        return records[-1].loss if records else None
+        return records[-1] if records else None
+
+    def final(self, split: str, name: str) -> float | None:
+        record = self.exported(split)
+        return record.metric_values.get(name) if record else None
+
+
+def headline_figures(runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """List the split and name of each figure by which runs are compared: the losses, and whatever was scored."""
+    scored = (
+        (record.split, name)
+        for run in runs
+        for record in run.evaluations
+        for name in (*(["reward"] if record.reward is not None else []), *(record.metrics or ()))
+    )
+    return [("validation", "loss"), ("test", "loss"), *dict.fromkeys(scored)]
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from kubetune_api.inputs import model_names
-from kubetune_api.records import EvaluationRecord, StepRecord
+from kubetune_api.records import EvaluationRecord, Measurement, StepRecord
 from kubetune_api.runid import definition, run_id
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.storage.exports import CARD
@@ -48,8 +48,8 @@ def _header(base: ModelSource) -> dict[str, Any]:
 
 
 def _base(base: ModelSource) -> dict[str, Any]:
-    commit = {"baseCommit": base.inputs.model_commit} if base.inputs.model_commit else {}
-    return _settings(base, "model.") | commit
+    commits = {"baseCommit": base.inputs.model_commit, "teacherCommit": base.inputs.teacher_commit}
+    return _settings(base, "model.", "teacher.") | {name: commit for name, commit in commits.items() if commit}
 
 
 def _data(base: ModelSource) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _method(base: ModelSource) -> dict[str, Any]:
         facts["adapter.rank"] = spec.adapter.rank
     facts["training.batchSize"] = spec.training.batch_size
     facts["training.learningRate"] = spec.value("training", "learningRate")
-    return facts | _settings(base, "adapter.", "relora.", "training.")
+    return facts | _settings(base, "adapter.", "relora.", "training.", "rewards", "sampling.")
 
 
 def _metrics(step: int, history: Sequence[StepRecord | EvaluationRecord]) -> dict[str, Any]:
@@ -75,12 +75,21 @@ def _metrics(step: int, history: Sequence[StepRecord | EvaluationRecord]) -> dic
     if len(steps) == step:
         facts["tokens"] = sum(record.tokens for record in steps)
     for record in (record for record in history if record.step == step):
-        metrics = {name: float(f"{value:.4g}") for name, value in record.metric_values.items()}
         if isinstance(record, EvaluationRecord):
-            facts[record.split] = {"rows": record.rows} | metrics
+            facts[record.split] = {"rows": record.rows} | _figures(record)
         else:
-            facts["lastStep"] = metrics
+            facts["lastStep"] = _figures(record)
+    # What `evaluation.beforeTraining` measured, to compare with.
+    for record in (record for record in history if record.step == 0 and isinstance(record, EvaluationRecord)):
+        facts.setdefault("beforeTraining", {})[record.split] = _figures(record)
     return facts
+
+
+def _figures(record: Measurement) -> dict[str, Any]:
+    """Round a line's figures. The scorers' stay apart, as in metrics.jsonl, and its rows' texts are never published."""
+    figures: dict[str, Any] = {name: float(f"{value:.4g}") for name, value in record.metric_values.items()}
+    scorers = {name: figures.pop(name) for name in record.metrics or ()}
+    return figures | ({"metrics": scorers} if scorers else {})
 
 
 def _settings(base: ModelSource, *prefixes: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import time
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from kubetune_api.records import EvaluationRecord, StepRecord
+from kubetune_api.records import EvaluationRecord, Measurement, StepRecord
 from kubetune_trainer.runtime import hardware
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.telemetry.events import Checkpointed, Event, Merged, Started
@@ -37,6 +37,11 @@ _TASK_METRICS = {
     "reward_accuracy": "Share of pairs with a positive margin",
     "forget_loss": "Loss on the forget rows",
     "retain_loss": "Loss on the retain rows",
+    "reward": "Mean reward",
+    "reward_std": "Mean standard deviation of a group's rewards",
+    "completion_tokens": "Mean tokens in a generated reply",
+    "truncated_ratio": "Share of cut-off replies",
+    "kl": "KL divergence from the starting model",
 }
 _GAUGES |= {f"train_{name}": f"{meaning} of the last step." for name, meaning in _TASK_METRICS.items()}
 _GAUGES |= {f"eval_{name}": f"{meaning} of the last evaluation." for name, meaning in _TASK_METRICS.items()}
@@ -49,6 +54,13 @@ class PrometheusMetrics:
         self._tokens = Counter("kubetune_train_tokens", "Tokens trained on by this attempt.", registry=registry)
         self._saves = Counter("kubetune_checkpoint_saves", "Checkpoints written by this attempt.", registry=registry)
         self._merges = Counter("kubetune_relora_merges", "ReLoRA merges in the whole run.", registry=registry)
+        # A user's name is a label's value: as a part of a series' name it could be invalid, or be one of ours.
+        self._scorers = {
+            prefix: Gauge(
+                f"kubetune_{prefix}_metric", f"A scorer's mean in the last {what}.", ["name"], registry=registry
+            )
+            for prefix, what in {"train": "step", "eval": "evaluation"}.items()
+        }
         self._flops = flops
         self._peak_flops = world.size * hardware.matmul_flops_per_second(world.device, dtype)
 
@@ -70,13 +82,13 @@ class PrometheusMetrics:
                     train_tokens_per_second=event.tokens / event.seconds,
                     train_memory_peak_bytes=hardware.peak_memory_bytes(self._device),
                     train_model_flops_utilization_ratio=flops / event.seconds / self._peak_flops,
-                    **{f"train_{name}": value for name, value in event.task_metrics.items()},
                 )
+                self._set_metrics("train", event)
             case Merged():
                 self._merges.inc()
             case EvaluationRecord(split="validation"):
                 self._set(eval_step=event.step, eval_loss=event.loss)
-                self._set(**{f"eval_{name}": value for name, value in event.task_metrics.items()})
+                self._set_metrics("eval", event)
             case Checkpointed():
                 self._saves.inc()
                 self._set(
@@ -89,6 +101,11 @@ class PrometheusMetrics:
 
     def close(self) -> None:
         pass
+
+    def _set_metrics(self, prefix: str, record: Measurement) -> None:
+        self._set(**{f"{prefix}_{name}": value for name, value in record.task_metrics.items()})
+        for name, value in (record.metrics or {}).items():
+            self._scorers[prefix].labels(name).set(value)
 
     def _set(self, **values: float) -> None:
         """Set gauges. Each appears with its first value: a loss of 0 before the first step would be a false one."""

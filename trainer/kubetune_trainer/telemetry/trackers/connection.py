@@ -32,9 +32,15 @@ class Connection(Protocol):
 
 
 def scalars(line: Line) -> dict[str, float]:
+    """Name a line's figures. A scorer with the name of one that is added here goes under `metrics/`."""
     if isinstance(line, EvaluationRecord):
-        by_length = {f"perplexity{length}": value for length, value in (line.perplexity_by_length or {}).items()}
-        return {f"{line.split}/{name}": value for name, value in (line.metric_values | by_length).items()}
-    speed = {"tokensPerSecond": line.tokens / line.seconds} if line.seconds else {}
-    metrics = line.metric_values | {"learningRate": line.learning_rate, "gradNorm": line.grad_norm} | speed
-    return {f"train/{name}": value for name, value in metrics.items()}
+        added = {f"perplexity{length}": value for length, value in (line.perplexity_by_length or {}).items()}
+    else:
+        speed = {"tokensPerSecond": line.tokens / line.seconds} if line.seconds else {}
+        added = {"learningRate": line.learning_rate, "gradNorm": line.grad_norm} | speed
+    own = {f"metrics/{name}" if name in added else name: value for name, value in line.metric_values.items()}
+    return {f"{section(line)}/{name}": value for name, value in (own | added).items()}
+
+
+def section(line: Line) -> str:
+    return line.split if isinstance(line, EvaluationRecord) else "train"

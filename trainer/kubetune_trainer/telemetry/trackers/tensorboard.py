@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from torch.utils.tensorboard import SummaryWriter
 
-from kubetune_api.records import EvaluationRecord, Outcome
-from kubetune_trainer.telemetry.trackers.connection import Line, TrackedRun, scalars
+from kubetune_api.records import EvaluationRecord, Outcome, Sample
+from kubetune_trainer.telemetry.trackers.connection import Line, TrackedRun, scalars, section
 
 
 class Client:
@@ -21,11 +21,20 @@ class Client:
         for line in lines:
             for name, value in scalars(line).items():
                 self._writer.add_scalar(name, value, line.step)
-            if isinstance(line, EvaluationRecord) and line.samples:
-                text = "\n\n".join(f"{sample.prompt}\n-> {sample.generated}" for sample in line.samples)
-                # Indented, it is shown as it is, and not as Markdown.
-                self._writer.add_text(f"{line.split}/samples", textwrap.indent(text, "    "), line.step)
+            worst = line.worst if isinstance(line, EvaluationRecord) else None
+            for name, samples in {"samples": line.samples, "worst": worst}.items():
+                if samples:  # Indented, it is shown as it is, and not as Markdown.
+                    text = textwrap.indent("\n\n".join(map(_text_of, samples)), "    ")
+                    self._writer.add_text(f"{section(line)}/{name}", text, line.step)
         self._writer.flush()
 
     def close(self, outcome: Outcome) -> None:
         self._writer.close()
+
+
+def _text_of(sample: Sample) -> str:
+    lines = [sample.prompt, f"-> {sample.generated}"]
+    if sample.scores:
+        lines += [f"expected: {sample.expected}"] if sample.expected else []
+        lines.append(", ".join(f"{name} {value:.4g}" for name, value in sample.scores.items()))
+    return "\n".join(lines)
