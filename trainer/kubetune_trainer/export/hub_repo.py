@@ -16,7 +16,8 @@ from kubetune_trainer.storage.rundir import MODEL
 _LOADED = re.compile(
     r"(adapter/)?((adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|export\.json|merges\.txt|vocab\.(json|txt)"
     r"|((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|tokenizer\.(json|model)"
-    r"|(added_tokens|special_tokens_map)\.json|chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja)"
+    r"|(added_tokens|special_tokens_map)\.json|chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
+    r"|Modelfile)"
 )
 
 
