@@ -1,4 +1,4 @@
-"""DPO, against TRL."""
+"""DPO and the other losses for pairs, against TRL."""
 
 import json
 import math
@@ -9,19 +9,21 @@ import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
 
 from kubetune_api.errors import InputError
 from tests.support.commands import Command
 from tests.support.faults import MidReference, MidStep, power_cut, terminate_this_process
 from tests.support.jobs import GRADIENT_STEP, STEADY, pairs, write_rows
-from tests.support.reference import assert_stepped_by_the_gradient, stock_model
+from tests.support.reference import assert_stepped_by_the_gradient, stock_loss, stock_model
 
 
-def test_loss_and_gradients_match_trl(job, tiny, tmp_path):
+@pytest.mark.parametrize(("kind", "beta", "at_first"), [("sigmoid", 0.02, math.log(2)), ("ipo", 5, 0.01)])
+def test_loss_and_gradients_match_trl(job, tiny, tmp_path, kind, beta, at_first):
     """At the second step, where the model is no longer its reference."""
     import trl
 
-    training, rows = GRADIENT_STEP | {"beta": 0.02}, pairs(4)
+    training, rows = GRADIENT_STEP | {"preferenceLoss": kind, "beta": beta}, pairs(4)
     this = job(rows, task="dpo", adapter={"type": "none"}, training=training, runtime={"microBatchTokens": 150})
     one, two = this.run(output="one"), this.run("--set", "training.epochs=2", output="two")
 
@@ -36,17 +38,55 @@ def test_loss_and_gradients_match_trl(job, tiny, tmp_path):
     trainer = trl.DPOTrainer(
         stock_model(one / "model"),
         stock_model(tiny()),
-        trl.DPOConfig(str(tmp_path / "trl"), beta=0.02, **settings),
+        trl.DPOConfig(str(tmp_path / "trl"), loss_type=kind, beta=beta, **settings),
         train_dataset=datasets.Dataset.from_list(chats),
         processing_class=tokenizer,
     )
     loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
     theirs, ours = trainer._metrics["train"], two.steps[1]
-    assert two.column("loss") == pytest.approx([math.log(2), loss.item()], abs=1e-5)
-    assert ours["rewardMargin"] == pytest.approx(theirs["rewards/margins"][0], abs=1e-5)
+    assert two.column("loss") == pytest.approx([at_first, loss.item()], abs=1e-5)
+    assert ours["rewardMargin"] == pytest.approx(theirs["rewards/margins"][0], abs=1e-5, rel=1e-5)
     assert ours["rewardAccuracy"] == theirs["rewards/accuracies"][0]
     assert_stepped_by_the_gradient(trainer.model, stock_model(two / "model"))
+
+
+def pairs_for_trl(rows):
+    """Our tokens, as the trainers of SimPO and ORPO take them."""
+    batch = {}
+    for name, sides in {"chosen": rows, "rejected": [row.rejected for row in rows]}.items():
+        ids, labels = ([torch.tensor(getattr(side, key)) for side in sides] for key in ("input_ids", "labels"))
+        batch[f"{name}_input_ids"] = pad_sequence(ids, True, 1)
+        batch[f"{name}_attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), True)
+        batch[f"{name}_labels"] = pad_sequence(labels, True, -100)
+    return batch
+
+
+@pytest.mark.parametrize("kind", ["simpo", "orpo"])
+def test_a_loss_with_no_reference_matches_trl(job, tiny, tmp_path, kind):
+    from trl.experimental import cpo, orpo
+
+    training = GRADIENT_STEP | {"preferenceLoss": kind} | ({"simpoGamma": 0.7} if kind == "simpo" else {"beta": 0.6})
+    this = job(pairs(4), task="dpo", adapter={"type": "none"}, training=training, runtime={"microBatchTokens": 150})
+    run, (rows, tokenizer), model = this.run(fault=MidReference(1, power_cut)), this.encoded(), stock_model(tiny())
+    assert not list(run.path.glob("checkpoints/*/reference.safetensors"))
+
+    settings = {"output_dir": str(tmp_path / "trl"), "use_cpu": True, "bf16": False, "report_to": "none"}
+    data = {"train_dataset": datasets.Dataset.from_list(pairs(1)), "processing_class": tokenizer}
+    if kind == "simpo":
+        config = cpo.CPOConfig(loss_type="simpo", cpo_alpha=0, beta=2, simpo_gamma=0.7, **settings)
+        loss, theirs = cpo.CPOTrainer(model, config, **data).get_batch_loss_metrics(model, pairs_for_trl(rows))
+    else:  # TRL's cross-entropy term also trains the prompt, so that term is the plain one of sft.
+        trainer = orpo.ORPOTrainer(model, orpo.ORPOConfig(beta=0.6, **settings), **data)
+        terms = trainer.odds_ratio_loss(*trainer.concatenated_forward(model, pairs_for_trl(rows))[:2])[0]
+        loss, theirs = (
+            stock_loss(model, rows) - terms.mean(),
+            trainer.get_batch_loss_metrics(model, pairs_for_trl(rows))[1],
+        )
+    loss.backward()
+    ours = [run.steps[0][name] for name in ("loss", "rewardMargin", "rewardAccuracy")]
+    assert ours == pytest.approx([loss.item(), theirs["rewards/margins"], theirs["rewards/accuracies"]], abs=1e-5)
+    assert_stepped_by_the_gradient(model, stock_model(run / "model"))
 
 
 def test_the_margin_rises_on_real_pairs(job, test_data, tmp_path):
