@@ -11,6 +11,7 @@ from kubetune_trainer.data.formats.columns import ColumnFinder
 from kubetune_trainer.data.sampling.splits import Splits
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.variants import open_model_source
+from kubetune_trainer.model.weights.weight_files import WeightFiles
 from kubetune_trainer.tasks.objective import Objective
 
 
@@ -21,6 +22,8 @@ class Task:
     encoder_class: type[Encoder] = Encoder
     count_labels: Callable[[Manifest, Inputs, Encoder, Splits], dict[str, int]] | None = None
     """For a classifier: counts the training rows of each class."""
+    frozen: Callable[[ModelSource], ModelSource | None] = lambda _: None
+    """Opens the second model that the loss reads, if any: a teacher, or the job's own source for its starting model."""
     sides: int = 1
     """How many replies a row has: two for a preference pair."""
     forgets: bool = False
@@ -35,6 +38,11 @@ class Task:
     def open_model(self, manifest: Manifest, inputs: Inputs) -> ModelSource:
         """Open the job's base model with the head that this task needs. No weight is loaded."""
         return open_model_source(manifest, inputs, self.classifies)
+
+    def weight_files(self, base: ModelSource) -> list[WeightFiles]:
+        """List the pretrained models that a run reads."""
+        frozen = self.frozen(base)
+        return base.weight_files() + (frozen.weight_files() if frozen and frozen is not base else [])
 
     def encoder(self, base: ModelSource) -> Encoder:
         return self.encoder_class(base, base.manifest, self.find_columns, self.forgets)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 class FrozenModel:
     """None of its weights needs a gradient, so a pass through it keeps no activations."""
 
-    _runner: DecoderRunner
+    runner: DecoderRunner
     _with_weights: Callable[[Callable[[], None]], None]
     """Makes a call with any sharded weights gathered."""
 
@@ -22,5 +22,5 @@ class FrozenModel:
         """Call `function(runner, *arguments)`. If the model is sharded, every rank must make the same passes."""
         results: list[T] = []  # FSDP must not see them, or it would prepare a backward pass for those with gradients.
         with peer_errors():
-            self._with_weights(lambda: results.append(function(self._runner, *arguments)))
+            self._with_weights(lambda: results.append(function(self.runner, *arguments)))
         return results[0]
