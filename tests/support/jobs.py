@@ -46,6 +46,11 @@ def pairs(count, seed=0):
     return [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "Answer: no"} for row in rows]
 
 
+def judged(count, seed=0):
+    """Every third reply is a bad one."""
+    return [row | {"label": number % 3 > 0} for number, row in enumerate(sums(count, seed))]
+
+
 def to_forget(count, seed=0):
     """Every third row is to be forgotten."""
     return [row | {"forget": number % 3 == 0} for number, row in enumerate(sums(count, seed))]

@@ -111,9 +111,9 @@ class TrainLoop:
             self._load_weights(step)
 
     def _compute_reference(self) -> Iterator[None]:
-        splits = self.evaluator.rows.values()
-        held_out = (rows.select(part) for rows in splits for part in self.trainer.eval_batches(rows))
-        return self.trainer.precompute_reference(chain(self.loader.iter_all_batches(), held_out))
+        reference = self.trainer.objective.reference
+        steps = self.loader.iter_all_batches(every_step=bool(reference and reference.further_rows))
+        return self.trainer.precompute_reference(chain(steps, self.evaluator.rows.values()))
 
     def _evaluate_and_save(self, step: int) -> None:
         """Evaluate and checkpoint, each if it is due. An evaluation that a signal cuts short is done on the resume."""

@@ -134,7 +134,7 @@ def prepare_run(config: WorkerConfig, download: bool) -> None:
 
 
 def _download(base: ModelSource) -> None:
-    for files in base.weight_files():
+    for files in TASKS[base.manifest.spec.task].weight_files(base):
         files.download()
 
 

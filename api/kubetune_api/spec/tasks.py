@@ -104,6 +104,12 @@ TASK_RULES = (
         lambda s: s.training.beta in (None, 0.1) or s.task == "grpo" or (s.task in _WITH_BETA and s.training.beta),
     ),
     Rule(
+        "training.batchSize",
+        "task kto needs at least 2: its baseline gives each prompt the reply of another row of the step",
+        "self.task != 'kto' || self.training.batchSize > 1",
+        lambda s: s.task != "kto" or s.training.batch_size > 1,
+    ),
+    Rule(
         "rewards",
         "task grpo needs rewards, and no other task takes them",
         "(size(self.rewards) > 0) == (self.task == 'grpo')",

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kubetune_trainer.data.rows import Integers, Row, Rows
+from kubetune_trainer.model.forward.frozen import FrozenModel
 from kubetune_trainer.model.forward.runner import ModelRunner
 from kubetune_trainer.model.generation.decoding import Decoding
 from kubetune_trainer.model.source import ModelSource
@@ -52,6 +53,8 @@ class TrainBatch:
 class Objective(ABC, Generic[N]):
     reference: Reference[N] | None = None
     """The reference model's log-probabilities, where the loss needs them."""
+    frozen: FrozenModel | None = None
+    """The model that `Task.frozen` names, once it is loaded. Call it once for each micro-batch, inside `loss`."""
     has_dropout = True
 
     def __init__(self, base: ModelSource) -> None:

@@ -28,8 +28,8 @@ class BatchLoader(Protocol):
     def put_back(self) -> None:
         """Forget the last batch, whose step was abandoned, so that a checkpoint may be saved. The run then stops."""
 
-    def iter_all_batches(self) -> Iterator[Rows]:
-        """Yield batches from step 1 on, until they have covered every row that the run will train on."""
+    def iter_all_batches(self, every_step: bool = False) -> Iterator[Rows]:
+        """Yield batches from step 1 on, to the last or until they have covered every row that the run will train on."""
 
     def check(self) -> None:
         """Raise for any bad row that can be found before training."""
@@ -62,8 +62,8 @@ class _IndexedLoader:
         epoch = (step - 1) // self.per_epoch
         return Rows.of([instructed(self._rows, index, epoch, self._encoder) for index in indices.tolist()])
 
-    def iter_all_batches(self) -> Iterator[Rows]:
-        last = self.total if self._encoder.instructions.vary else min(self.total, self.per_epoch)
+    def iter_all_batches(self, every_step: bool = False) -> Iterator[Rows]:
+        last = self.total if every_step or self._encoder.instructions.vary else min(self.total, self.per_epoch)
         return map(self.rows, range(1, last + 1))
 
     def put_back(self) -> None:
@@ -104,7 +104,7 @@ class _StreamingLoader:
     def put_back(self) -> None:
         self._position = self._before_batch
 
-    def iter_all_batches(self) -> Iterator[Rows]:
+    def iter_all_batches(self, every_step: bool = False) -> Iterator[Rows]:
         rows = (row for row, _ in self._stream.shuffled(self._stream.start))
         for _ in range(self.total):
             yield Rows.of(self._world.broadcast_from_rank0(lambda: list(islice(rows, self._size)), BATCH))

@@ -10,7 +10,7 @@ from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.model.forward.blocks import blocks_of, compile_block, feed_forward_of
 from kubetune_trainer.model.forward.fusion import fuse
 from kubetune_trainer.model.forward.runner import ModelRunner
-from kubetune_trainer.model.kernels.selection import select_kernels
+from kubetune_trainer.model.kernels.selection import Kernels, select_kernels
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.strategy import ParallelSetup, Strategy
@@ -21,6 +21,7 @@ from kubetune_trainer.runtime.hardware import Hardware
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.storage.micro_batch_limit import MicroBatchLimit
 from kubetune_trainer.tasks import TASKS
+from kubetune_trainer.training.frozen import load_frozen
 from kubetune_trainer.training.loss_scale import LossScale
 from kubetune_trainer.training.micro_batches import MicroBatcher
 from kubetune_trainer.training.relora import BaseWeights
@@ -59,15 +60,22 @@ def build_trainer(
         runner = strategy.forward(base.runner, model, dtype)
     runner.in_lockstep = strategy.in_lockstep
     log.info("Attention: %s", runner.attention)
-    log.info("Kernels: %s", _use_kernels(spec.runtime.kernels, runner, adapter, choice.compiles))
+    kernels = select_kernels(spec.runtime.kernels, runner.device, runner.dtype)
+    log.info("Kernels: %s", _use_kernels(spec.runtime.kernels, kernels, runner, adapter, choice.compiles))
     # A block's compiled code stops short of a part that is recomputed, so that part is compiled by itself.
     if choice.compiles:
         for module in dict.fromkeys([*blocks, *recomputed]):
             compile_block(module)
     runner.checkpoint_activations(recomputed)
 
+    objective, runners = TASKS[spec.task].objective(base), [runner]
+    if source := TASKS[spec.task].frozen(base):
+        objective.frozen = load_frozen(source, world, dtype, choice, kernels, work.steps)
+        runners.append(objective.frozen.runner)
+
     # Rows that take a pass each must come one at a time, or the ranks' collectives would not match.
-    one_by_one = strategy.in_lockstep and runner.may_run_rows_singly
+    one_by_one = any(each.in_lockstep and each.may_run_rows_singly for each in runners)
+    padded = any(each.padded for each in runners)
     planned = 1 if one_by_one else choice.micro_batch_tokens
     limit = MicroBatchLimit(base_weights.directory, f"{choice} {hardware}")
     if (tokens := world.broadcast_from_rank0(lambda: limit.applied_to(planned), int)) < planned:
@@ -76,20 +84,19 @@ def build_trainer(
         batch_size=spec.training.batch_size,
         world=world,
         runner=runner,
-        objective=TASKS[spec.task].objective(base),
+        objective=objective,
         strategy=strategy,
         schedule=Schedule(spec, work.steps),
         row_norms=RowNormCache(blocks),
         scale=LossScale(dtype),
-        batcher=MicroBatcher(world, spec.training.seed, runner.padded, tokens, strategy.in_lockstep, limit, one_by_one),
+        batcher=MicroBatcher(world, spec.training.seed, padded, tokens, strategy.in_lockstep, limit, one_by_one),
         longest_input=base.longest_input,
     )
     return trainer, shape
 
 
-def _use_kernels(wanted: str, runner: ModelRunner, adapter: TrainableParams, compiles: bool) -> str:
+def _use_kernels(wanted: str, kernels: Kernels, runner: ModelRunner, adapter: TrainableParams, compiles: bool) -> str:
     """Fuse what the compiler will not. Returns a description for the log."""
-    kernels = select_kernels(wanted, runner.device, runner.dtype)
     runner.use_loss_kernel(kernels.cross_entropy_)
     if compiles or wanted == "stock":
         return f"{'compiled blocks' if compiles else 'stock blocks'}, and {kernels.name}'s loss"

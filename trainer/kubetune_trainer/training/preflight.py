@@ -20,6 +20,7 @@ from kubetune_trainer.model.weights.config import refuse_router_loss
 from kubetune_trainer.model.weights.tensors import read_tensors
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.runtime.bnb import require_bitsandbytes
+from kubetune_trainer.tasks import TASKS
 
 
 def check_runtime(manifest: Manifest) -> None:
@@ -28,7 +29,10 @@ def check_runtime(manifest: Manifest) -> None:
     if spec.runtime.strategy == "deepspeed":
         require_extra("deepspeed", "runtime.strategy: deepspeed")
         zero_config(manifest)
-    if spec.model.quantization != "none" or spec.training.optimizer == "adamw8bit":
+    if (
+        any(model and model.quantization != "none" for model in (spec.model, spec.teacher))
+        or spec.training.optimizer == "adamw8bit"
+    ):
         require_bitsandbytes()
     if spec.runtime.compile is True and not shutil.which("g++"):
         raise InputError("runtime.compile needs a C++ compiler, and there is no g++ here")
@@ -38,7 +42,7 @@ def check_model(base: ModelSource) -> None:
     """Refuse weights that cannot be had, and a config or an adapter that does not suit the model."""
     spec = base.manifest.spec.model
     refuse_router_loss(spec, base.config)
-    for files in base.weight_files():
+    for files in TASKS[base.manifest.spec.task].weight_files(base):
         files.check()
     if spec.weights:
         with hub_errors("model.weights"):

@@ -111,8 +111,11 @@ class Trainer:
 
     def overflows_on(self, rows: Rows) -> bool:
         """Return whether a forward pass on these rows gives anything that is not finite. All ranks call it together."""
+        reference, weights = self.objective.reference, np.ones(len(rows))
+        if not reference:
+            trained = self.objective.batch(self.policy(lambda: False), 1, rows)
+            rows, weights = trained.rows, trained.weights
         self.runner.set_training(False)
-        reference = self.objective.reference
 
         def total(own_rows: Sequence[Row], own_weights: Tensor) -> Tensor:
             if reference:  # The loss would ask for values that it does not have yet.
@@ -120,7 +123,7 @@ class Trainer:
             loss, _ = self.strategy.forward(self.objective.loss, self.runner, own_rows, own_weights)
             return loss.expand(len(own_rows), 1)
 
-        return not self.batcher.map(total, rows, np.ones(len(rows)), 0, 1).isfinite().all()
+        return not self.batcher.map(total, rows, weights, 0, 1).isfinite().all()
 
     def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord:
         """Compute the loss and the task's metrics over every row once. Raises `StoppedError` if `should_stop` says so."""
@@ -154,7 +157,7 @@ class Trainer:
         return np.split(np.arange(len(rows)), range(size, len(rows), size))
 
     def precompute_reference(self, batches: Iterable[Rows]) -> Iterator[None]:
-        """Compute the reference log-probabilities that the objective lacks. Yields after each batch that needed any."""
+        """Compute the reference log-probabilities that steps or splits lack. Yields after each batch of them."""
         if (reference := self.objective.reference) is None:
             return
         self.runner.set_training(False)
@@ -162,7 +165,8 @@ class Trainer:
         def log_probabilities(own_rows: Sequence[Row], _: Tensor) -> Tensor:
             return self.strategy.forward(reference.measure, self.runner, own_rows)
 
-        for rows in batches:
+        needed = (rows for batch in batches for rows in reference.needed_for(batch))
+        for rows in (whole.select(part) for whole in needed for part in self.eval_batches(whole)):
             if new := [row for row in map(rows.read, range(len(rows))) if reference.lacks(row)]:
                 values = self.batcher.map(log_probabilities, Rows.of(new), np.ones(len(new)), 0, len(new[0].sides))
                 for row, own in zip(new, values.tolist(), strict=True):
