@@ -181,6 +181,9 @@ spec:
                 ''npo'', ''kto'', ''grpo''] && self.training.beta > 0.0'
               message: applies only to task dpo, npo, kto, grpo, and only grpo takes 0
               fieldPath: .training.beta
+            - rule: self.task != 'kto' || self.training.batchSize > 1
+              message: 'task kto needs at least 2: its baseline gives each prompt the reply of another row of the step'
+              fieldPath: .training.batchSize
             - rule: (size(self.rewards) > 0) == (self.task == 'grpo')
               message: task grpo needs rewards, and no other task takes them
               fieldPath: .rewards

@@ -7,6 +7,7 @@ import numpy as np
 
 from kubetune_api.errors import InputError
 from kubetune_api.records import Sample
+from kubetune_trainer.data.formats.columns import UNDESIRABLE
 from kubetune_trainer.data.rows import IGNORE_INDEX, Integers, Row, Rows
 from kubetune_trainer.model.generation.decoding import Decoding, reply_limit
 from kubetune_trainer.model.source import ModelSource
@@ -26,6 +27,7 @@ class GeneratedEvaluation:
         self._spec, self._tokenizer, settings = base.manifest.spec, base.tokenizer, base.manifest.spec.evaluation
         reader = ReplyReader(base.tokenizer, base.template)
         self._scorers = Scorers(base.manifest, scorers_by_field(self._spec), reader)
+        rows = rows.select(np.flatnonzero(rows.groups != UNDESIRABLE))  # Their replies are not the expected ones.
         self._scored = min(len(rows), settings.metric_rows) if self._scorers.names else 0
         self._rows = [rows.read(index) for index in range(min(len(rows), max(self._scored, settings.samples)))]
         for row in self._rows[: self._scored]:
