@@ -8,7 +8,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
-from typing import Any
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
