@@ -75,8 +75,12 @@ def test_calls_that_the_template_cannot_write_are_refused(case, name):
     assert all(part in told for part in ("rows.jsonl, line 1", "'tool_calls'", "chatml", "data.chatTemplate"))
 
 
-def test_the_routers_loss_is_refused_until_it_is_computed(case):
-    assert "model.config.output_router_logits" in case("router-loss-ignored")(*RUN).expect(2).err
+def test_the_routers_loss_is_trained(case, tmp_path):
+    kubetune, models = case("router-loss-ignored"), []
+    for coefficient in (1, 0):
+        kubetune(*RUN, "--overwrite", "--set", f"model.config.router_aux_loss_coef={coefficient}").expect(0)
+        models.append((tmp_path / "run/model/model.safetensors").read_bytes())
+    assert models[0] != models[1]
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,8 @@ TASK_RULES = (
     ),
     Rule(
         "data.columns",
-        "the task does not read a column that is named: chosen and rejected are for dpo, label is for classify and kto, "
-        "forget is for ga and npo",
+        "the task does not read a column that is named: chosen and rejected are for dpo, "
+        "label is for classify and kto, forget is for ga and npo",
         " && ".join(
             [_columns_are_read("self.data.columns")]
             + [f"self.data.{split}.all(s, !has(s.columns) || {_columns_are_read('s.columns')})" for split in SPLITS]

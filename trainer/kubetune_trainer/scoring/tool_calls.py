@@ -22,7 +22,7 @@ def has_these_calls(reply: str, expected: Sequence[dict[str, Any]]) -> bool:
 
 
 def _tagged_calls(reply: str, expected: Sequence[dict[str, Any]]) -> Iterator[Call]:
-    """Read calls that have a tag for each argument. There a text has no quotes, so the expected value tells its type."""
+    """Read calls that have a tag for each argument. A text has no quotes there, so the expected type decides."""
     texts = {(c["name"], key) for c in expected for key, value in c["arguments"].items() if isinstance(value, str)}
     for name, body in _FUNCTION.findall(reply):
         arguments = {key: value.strip("\n") for key, value in _PARAMETER.findall(body)}

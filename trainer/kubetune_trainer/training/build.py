@@ -59,6 +59,8 @@ def build_trainer(
     with torch.no_grad():  # Building the runner probes the model, so its weights must be gathered.
         runner = strategy.forward(base.runner, model, dtype)
     runner.in_lockstep = strategy.in_lockstep
+    if not base.inputs.reaches_experts:
+        runner.routing.coefficient = 0
     log.info("Attention: %s", runner.attention)
     kernels = select_kernels(spec.runtime.kernels, runner.device, runner.dtype)
     log.info("Kernels: %s", _use_kernels(spec.runtime.kernels, kernels, runner, adapter, choice.compiles))

@@ -16,7 +16,7 @@ from kubetune_trainer.data.readers.sources import Cursor, PinnedSource
 from kubetune_trainer.data.sampling.splits import sources_of
 from kubetune_trainer.inputs.hub import hub_errors
 from kubetune_trainer.model.source import ModelSource
-from kubetune_trainer.model.weights.config import refuse_router_loss
+from kubetune_trainer.model.weights.balancing import refuse_idle_router_settings
 from kubetune_trainer.model.weights.tensors import read_tensors
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.runtime.bnb import require_bitsandbytes
@@ -41,7 +41,7 @@ def check_runtime(manifest: Manifest) -> None:
 def check_model(base: ModelSource) -> None:
     """Refuse weights that cannot be had, and a config or an adapter that does not suit the model."""
     spec = base.manifest.spec.model
-    refuse_router_loss(spec, base.config)
+    refuse_idle_router_settings(spec, base.config)
     for files in TASKS[base.manifest.spec.task].weight_files(base):
         files.check()
     if spec.weights:

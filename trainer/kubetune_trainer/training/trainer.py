@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,9 @@ class Trainer:
                 with self.row_norms.keeping():
                     for batch in micro_batches:
                         loaded = self.batcher.load(rows, weights, step, batch)
-                        batch_loss, batch_scores = strategy.forward(self.objective.loss, self.runner, *loaded)
+                        forward = partial(strategy.forward, self.objective.loss, self.runner, *loaded)
+                        share = 0 if batch.is_padding else 1 / len(rows)
+                        batch_loss, batch_scores = self.runner.routing.with_loss(forward, loaded[0], share)
                         strategy.backward(batch_loss, self.scale.value)
                         self.batcher.store(scores, batch, batch_scores)
             except torch.OutOfMemoryError:
@@ -89,6 +92,9 @@ class Trainer:
         self._require_finite(step, {"loss": loss, "gradient norm": grad_norm})
         self.scale.update()
         strategy.adapter.after_update(step)
+        figures = self.objective.step_metrics(rows, scores.numpy()) | trained.metrics
+        if routing := self.runner.routing.metrics(self.world.all_reduce_):
+            figures["metrics"] = figures.get("metrics", {}) | routing
         return StepRecord(
             step=step,
             loss=loss,
@@ -96,7 +102,7 @@ class Trainer:
             grad_norm=grad_norm,
             tokens=int(rows.lengths.sum()),
             supervised_tokens=int(rows.supervised.sum()),
-            **self.objective.step_metrics(rows, scores.numpy()) | trained.metrics,
+            **figures,
             seconds=time.perf_counter() - start,
         )
 
@@ -104,6 +110,7 @@ class Trainer:
         """Zero the gradients, and add that of the adapter's penalty, which belongs to no row."""
         try:
             self.strategy.zero_grad(micro_batches)
+            self.runner.routing.begin_step()
         except torch.OutOfMemoryError:
             raise DeviceMemoryError(_NO_ROOM_FOR_STATE) from None
         if self.world.is_rank0 and (penalty := self.strategy.adapter.penalty()) is not None:
@@ -126,7 +133,7 @@ class Trainer:
         return not self.batcher.map(total, rows, weights, 0, 1).isfinite().all()
 
     def evaluate(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> EvaluationRecord:
-        """Compute the loss and the task's metrics over every row once. Raises `StoppedError` if `should_stop` says so."""
+        """Compute the loss and the task's metrics over every row once, unless `StoppedError` is raised."""
         policy = self.policy(should_stop)
         held_out = self.objective.held_out_batch(policy, rows)
         rows, weights, results = held_out.rows, held_out.weights, np.empty((len(held_out.rows), 2))

@@ -36,7 +36,7 @@ class Decoding:
 
 
 def reply_limit(spec: Spec, scored: Sequence[Row]) -> int:
-    """Return the most tokens of an evaluation's replies. By default none that is about right is cut off and marked wrong."""
+    """Return the most tokens of an evaluation's replies. By default it cuts off none that may be right."""
     if spec.evaluation.max_new_tokens:
         return spec.evaluation.max_new_tokens
     if spec.rewards:

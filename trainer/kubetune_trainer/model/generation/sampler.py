@@ -85,7 +85,7 @@ class Sampler:
         return replies
 
     def _batches(self, rows: list[int], prompts: dict[int, Row], decoding: Decoding) -> Iterator[list[int]]:
-        """Split rows, longest first, into batches whose cache fits. Rows that would affect each other are kept apart."""
+        """Split rows, longest first, into batches whose cache fits, and whose rows do not affect each other."""
         while rows:
             first = prompts[rows[0]]
             tokens = len(first.input_ids) + decoding.max_new_tokens
