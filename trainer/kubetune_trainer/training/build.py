@@ -8,8 +8,10 @@ from kubetune_trainer.adapters.joined import join_siblings
 from kubetune_trainer.adapters.params import TrainableParams
 from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.model.forward.blocks import blocks_of, compile_block, feed_forward_of
+from kubetune_trainer.model.forward.decoder import DecoderRunner
 from kubetune_trainer.model.forward.fusion import fuse
 from kubetune_trainer.model.forward.runner import ModelRunner
+from kubetune_trainer.model.generation.sampler import Sampler
 from kubetune_trainer.model.kernels.selection import Kernels, select_kernels
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.parallel.ddp import DataParallel
@@ -82,6 +84,9 @@ def build_trainer(
     limit = MicroBatchLimit(base_weights.directory, f"{choice} {hardware}")
     if (tokens := world.broadcast_from_rank0(lambda: limit.applied_to(planned), int)) < planned:
         log.info("An earlier attempt ran out of device memory, so micro-batches have %d tokens", tokens)
+    sampler, taken = None, sum(choice.memory.values()) - choice.memory["activations"]
+    if isinstance(runner, DecoderRunner):
+        sampler = Sampler(runner, world, base.longest_input, tokens, strategy.forward, taken)
     trainer = Trainer(
         batch_size=spec.training.batch_size,
         world=world,
@@ -92,7 +97,7 @@ def build_trainer(
         row_norms=RowNormCache(blocks),
         scale=LossScale(dtype),
         batcher=MicroBatcher(world, spec.training.seed, padded, tokens, strategy.in_lockstep, limit, one_by_one),
-        longest_input=base.longest_input,
+        sampler=sampler,
     )
     return trainer, shape
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.data.rows import Integers, Row, Rows
-from kubetune_trainer.model.forward.decoder import DecoderRunner
 from kubetune_trainer.model.forward.runner import ModelRunner
 from kubetune_trainer.model.generation.decoding import Decoding
 from kubetune_trainer.model.generation.sampler import Sampler, StoppedError
@@ -26,15 +25,13 @@ class LivePolicy:
     strategy: Strategy
     batcher: MicroBatcher
     row_norms: RowNormCache
-    longest_input: float
+    sampler: Sampler | None
     should_stop: Callable[[], bool]
 
     def sample(self, prompts: Sequence[Row], decoding: Decoding) -> list[Integers]:
-        assert isinstance(self.runner, DecoderRunner)
-        tokens = self.batcher.micro_batch_tokens
-        sampler = Sampler(self.runner, self.world, self.longest_input, tokens, self.strategy.forward)
+        assert self.sampler
         with self.row_norms.keeping():
-            return sampler.sample(prompts, decoding, self.should_stop)
+            return self.sampler.sample(prompts, decoding, self.should_stop)
 
     def measure(self, function: Callable[[Any, Sequence[Row]], Tensor], rows: Rows, width: int) -> Floats:
         def forward(own_rows: Sequence[Row], _: Tensor) -> Tensor:

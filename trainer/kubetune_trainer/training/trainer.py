@@ -16,6 +16,7 @@ from kubetune_api.records import EvaluationRecord, StepRecord
 from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.data.rows import Integers, Row, Rows
 from kubetune_trainer.model.forward.runner import ModelRunner
+from kubetune_trainer.model.generation.sampler import Sampler
 from kubetune_trainer.parallel.strategy import Strategy
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.tasks.objective import Objective
@@ -46,11 +47,12 @@ class Trainer:
     row_norms: RowNormCache
     scale: LossScale
     batcher: MicroBatcher
-    longest_input: float
+    sampler: Sampler | None
+    """A classifier has none."""
 
     def policy(self, should_stop: Callable[[], bool]) -> LivePolicy:
         parts = (self.runner, self.strategy, self.batcher, self.row_norms)
-        return LivePolicy(self.world, *parts, self.longest_input, should_stop)
+        return LivePolicy(self.world, *parts, self.sampler, should_stop)
 
     def train_step(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> StepRecord:
         """Take one optimizer step on the global batch `rows`, accumulating gradients over this rank's micro-batches.

@@ -15,7 +15,7 @@ from kubetune_trainer.data.rows import Integers, Row
 from kubetune_trainer.model.forward.decoder import DecoderRunner
 from kubetune_trainer.model.generation.batches import Batch, PackedBatch, PaddedBatch
 from kubetune_trainer.model.generation.decoding import Decoding
-from kubetune_trainer.model.generation.memory import rows_that_fit
+from kubetune_trainer.model.generation.memory import cache_bytes, rows_that_fit
 from kubetune_trainer.model.positions.rope_scaling import longest_unscaled
 from kubetune_trainer.runtime.heartbeat import tick
 from kubetune_trainer.runtime.world import World
@@ -37,6 +37,8 @@ class Sampler:
     """The most tokens of prompts in one forward pass."""
     forward: Callable[..., Any] = lambda function, *arguments: function(*arguments)
     """The strategy's, where the weights may be sharded."""
+    taken_bytes: int = 0
+    """The device's memory that is not for the KV cache. By default it is the model's weights."""
     most_rows: int = 256
     """The most rows in a batch. It is halved whenever one runs out of memory."""
 
@@ -86,10 +88,12 @@ class Sampler:
 
     def _batches(self, rows: list[int], prompts: dict[int, Row], decoding: Decoding) -> Iterator[list[int]]:
         """Split rows, longest first, into batches whose cache fits, and whose rows do not affect each other."""
+        model = self.runner.model
+        room = cache_bytes(self.runner.device, self.taken_bytes or model.get_memory_footprint())
         while rows:
             first = prompts[rows[0]]
-            tokens = len(first.input_ids) + decoding.max_new_tokens
-            most = min(self.most_rows, rows_that_fit(self.runner, int(min(tokens, self.longest_input))))
+            tokens = int(min(len(first.input_ids) + decoding.max_new_tokens, self.longest_input))
+            most = min(self.most_rows, rows_that_fit(model.config.get_text_config(), self.runner.dtype, tokens, room))
             batch = rows[: math.ceil(len(rows) / math.ceil(len(rows) / most))]
             if self.runner.takes_images or self._is_rescaled(tokens):
                 alone = self._is_rescaled(tokens) or first.images
