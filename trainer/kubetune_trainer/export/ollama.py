@@ -57,6 +57,7 @@ def modelfile(template: Template, tokenizer: Any) -> str:
     separators = separators_of(template, tokenizer.decode(template.first_ids))
     lines = [
         "# In this folder: ollama create NAME",
+        "# export.json has this file's checksum. To change it, edit a copy here, and add --file COPY.",
         "FROM .",
         f'TEMPLATE """{_go_template(separators)}"""',
         *(f'PARAMETER stop "{stop}"' for stop in template.stop_tokens),
