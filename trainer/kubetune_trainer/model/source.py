@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
@@ -31,7 +31,9 @@ from kubetune_trainer.model.positions.modeling_positioned_llama import Positione
 from kubetune_trainer.model.positions.rope_scaling import has_rope, length_limit
 from kubetune_trainer.model.weights.config import adjust_config, takes_images
 from kubetune_trainer.model.weights.generation_config import set_generation_config
+from kubetune_trainer.model.weights.loading import from_pretrained
 from kubetune_trainer.model.weights.multimodal import put_into, renamed, text_modules
+from kubetune_trainer.model.weights.prequantized import Prequantized
 from kubetune_trainer.model.weights.shards import WeightTransform, save_in_shards
 from kubetune_trainer.model.weights.stored_files import PROCESSOR_TEMPLATE, TEKKEN, VOCABULARY, StoredFiles
 from kubetune_trainer.model.weights.tensors import load_over, load_pretrained, read_tensors, under_own_names
@@ -60,6 +62,8 @@ class ModelSource:
         self.tokenizer = self._load_tokenizer(spec.tokenizer or spec.name)
         added = self._add_tokens()
         self._named_weights = getattr(config, "transformers_weights", None)
+        config = copy.deepcopy(config)
+        self.prequantized = Prequantized.taken_from(config, f"model.name: {spec.name}")
         self.config = self._configure(config)
         self.template = self._choose_template()
 
@@ -90,7 +94,7 @@ class ModelSource:
     def stored_files(self) -> StoredFiles | None:
         """The files of model.name, if the export is to be served in its place."""
         is_replaced = self.replaces_base and not (self._spec.from_scratch or self._spec.vision_encoder)
-        return StoredFiles(self.location, self.inputs.model_commit) if is_replaced else None
+        return StoredFiles(self.location, self.inputs.model_commit, self.prequantized) if is_replaced else None
 
     @property
     def named_export_dtype(self) -> torch.dtype | None:
@@ -99,6 +103,19 @@ class ModelSource:
 
     def export_dtype(self, stored: torch.dtype = torch.float32) -> torch.dtype:
         return self.named_export_dtype or self.config.dtype or stored
+
+    @property
+    def unpacking_notice(self) -> str | None:
+        """What becomes of a checkpoint that is stored quantised, for the log and the plan."""
+        if not self.prequantized or self._spec.from_scratch:
+            return None
+        unpacked, exported = (str(t).removeprefix("torch.") for t in (self.prequantized.dtype, self.export_dtype()))
+        is_packed_again = self._spec.quantization != "none"
+        held = f"packed again in {self._spec.quantization}" if is_packed_again else "stay so without model.quantization"
+        return (
+            f"{self._spec.name} is stored in {self.prequantized.format}. Its weights are unpacked to {unpacked}, and "
+            f"{held}. The merged export is an unquantised {exported} model"
+        )
 
     @property
     def max_length(self) -> int:
@@ -124,9 +141,11 @@ class ModelSource:
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
     def load(self, snapshot: Path | None = None) -> Any:
-        """Load the starting model or a snapshot: frozen, in its stored dtype, and memory-mapped from its files."""
+        """Load the starting model or a snapshot: frozen, in its stored dtype, with its weights left in their files."""
         if snapshot:
-            return self.auto_class.from_pretrained(snapshot, dtype="auto", **self._trust).requires_grad_(False)
+            config = AutoConfig.from_pretrained(snapshot, **self._trust)
+            model, _ = from_pretrained(self.auto_class, str(snapshot), config, dtype="auto", **self._trust)
+            return model.requires_grad_(False)
         if self.inputs.model_commit:
             with TemporaryDirectory() as folder:  # If the Hub were down at the export, these would pass for absent.
                 self._copy_companions(Path(folder))
@@ -269,6 +288,7 @@ class ModelSource:
             self._may_be_absent,
             revision=self.inputs.model_commit,
             config=copy.deepcopy(config),
+            prequantized=self.prequantized,
             # What is loaded over it, or joined to it, must not be rounded.
             dtype=torch.float32 if self._spec.weights or self._spec.vision_encoder else "auto",
             **self._trust,

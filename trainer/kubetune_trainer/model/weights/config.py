@@ -34,10 +34,7 @@ def read_config(spec: ModelSpec, location: str, **options: Any) -> Any:
     if spec.name in _PRESETS:
         return AutoConfig.for_model("llama", **_PRESETS[spec.name])
     what = f"model.name: {spec.name} has no config that loads"
-    config = load(what, lambda: AutoConfig.from_pretrained(location, **options))
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"model.name: {spec.name} is stored quantised. Name the model that it was made from")
-    return config
+    return load(what, lambda: AutoConfig.from_pretrained(location, **options))
 
 
 def adjust_config(config: Any, spec: ModelSpec, tokenizer: Any) -> Any:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from kubetune_trainer.model.weights.deferred import plain
 from kubetune_trainer.runtime.heartbeat import tick
 from kubetune_trainer.runtime.paging import release
 
@@ -63,14 +64,18 @@ def _append(paths: list[Path], tensors: Iterable[tuple[str, Tensor]]) -> None:
         batches[-1][name] = tensor
         room -= tensor.nbytes
     if batches[0]:
-        save_file(load_file(paths[-1]) | batches[0], tmp_path := paths[-1].with_suffix(".longer"), {"format": "pt"})
+        _save(load_file(paths[-1]) | batches[0], tmp_path := paths[-1].with_suffix(".longer"))
         tmp_path.replace(paths[-1])
     for batch in batches[1:]:
         paths.append(paths[0].with_name(f"{len(paths)}.shard"))
-        save_file(batch, paths[-1], {"format": "pt"})
+        _save(batch, paths[-1])
         for tensor in batch.values():
             release(tensor)
         tick()
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({name: plain(tensor) for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 def _save_type(folder: Path, config: Any, dtype: torch.dtype) -> None:

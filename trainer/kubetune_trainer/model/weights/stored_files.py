@@ -1,4 +1,4 @@
-"""Reads the base model's own files, for what an export must keep and transformers does not load."""
+"""Reads the base model's own files: its tensors, and what an export must keep and transformers does not load."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from kubetune_trainer.inputs.hub import hub_errors, load
 from kubetune_trainer.model.weights.multimodal import unwrapped
+from kubetune_trainer.model.weights.prequantized import Prequantized
 
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 VOCABULARY = "tokenizer.model"  # llama.cpp and the slow tokenizers read it.
@@ -22,13 +23,12 @@ TEKKEN = "tekken.json"  # Mistral's own library reads it, in place of the tokeni
 
 
 class StoredFiles:
-    def __init__(self, location: str, revision: str | None) -> None:
-        self._location, self._revision = location, revision
+    def __init__(self, location: str, revision: str | None, prequantized: Prequantized | None = None) -> None:
+        self._location, self._revision, self._prequantized = location, revision, prequantized
 
     def tensor(self, name: str) -> Tensor | None:
         """Return a tensor as it is stored, memory-mapped."""
-        name = self._names.get(unwrapped(name), name)
-        return self._tensors[name].get_tensor(name) if name in self._tensors else None
+        return self.tensors.get(self._names.get(unwrapped(name), name))
 
     def left_over(self, model: Any, written: Collection[str], is_reconfigured: bool) -> Iterator[tuple[str, Tensor]]:
         """Yield the stored tensors that the model does not load, such as a multi-token prediction head.
@@ -37,11 +37,11 @@ class StoredFiles:
         old value of one that trained. Then only those count that the architecture declares it passes over.
         """
         own = model.state_dict().keys()
-        is_alike = not is_reconfigured and all(name in self._tensors for name in written)
+        is_alike = not is_reconfigured and all(name in self.tensors for name in written)
         passed_over = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
-        for name in sorted(self._tensors.keys() - own - set(written)):
+        for name in sorted(self.tensors.keys() - own - set(written)):
             if is_alike or any(pattern.match(name) for pattern in passed_over):
-                yield name, self._tensors[name].get_tensor(name)
+                yield name, self.tensors[name]
 
     def copy_processors(self, folder: Path) -> None:
         """Copy the processors' configs, and any code of their own that those name."""
@@ -72,16 +72,17 @@ class StoredFiles:
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        return {unwrapped(name): name for name in self._tensors}
+        return {unwrapped(name): name for name in self.tensors}
 
     @cached_property
-    def _tensors(self) -> dict[str, Any]:
-        """The open safetensors file of each tensor."""
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor of the safetensors files, memory-mapped. One that is stored quantised unpacks when used."""
         paths = [self._file(SAFE_WEIGHTS_NAME)]
         if not paths[0] and (index := self._file(SAFE_WEIGHTS_INDEX_NAME)):
-            paths = [self._file(name) for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+            paths = [self._file(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
         files = [safe_open(path, "pt") for path in paths if path]
-        return {name: file for file in files for name in file.keys()}  # noqa: SIM118 (a file is no mapping)
+        stored = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118 (no mapping)
+        return self._prequantized.unpacked(stored) if self._prequantized else stored
 
     def _file(self, name: str) -> Path | None:
         options = {"revision": self._revision, "_raise_exceptions_for_missing_entries": False}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kubetune_api.errors import DivergedError, InputError
 from kubetune_trainer.inputs.hub import load
+from kubetune_trainer.model.weights.loading import from_pretrained
 
 
 def load_pretrained(
@@ -18,7 +19,7 @@ def load_pretrained(
     """Load a model, and refuse missing weights outside `may_be_absent`, which transformers would initialise."""
     model, report = load(
         f"{what} has no weights that load",
-        lambda: auto_class.from_pretrained(location, output_loading_info=True, ignore_mismatched_sizes=True, **options),
+        lambda: from_pretrained(auto_class, location, ignore_mismatched_sizes=True, **options),
     )
     spared = tuple(f"{name}." for name in may_be_absent(model))
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
