@@ -16,14 +16,25 @@ EXAMPLES = Path(__file__).parents[3] / "examples/large"
 GIB = 2**30
 
 
-def shaped(kind, width, inner, layers, heads, vocabulary):
+def shaped(kind, width, inner, layers, heads, vocabulary, **others):
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
     attention = {"num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 32768}
-    return AutoConfig.for_model(kind, **sizes, **attention, dtype="bfloat16", tie_word_embeddings=False)
+    return AutoConfig.for_model(
+        kind, **sizes, **{"dtype": "bfloat16", "tie_word_embeddings": False} | attention | others
+    )
 
 
 # The published shapes of the models that the examples name.
-SHAPES = {"qlora-8b": ("qwen3", 4096, 12288, 36, 32, 151936), "lora-70b": ("llama", 8192, 28672, 80, 64, 128256)}
+QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+OSS_EXPERTS = {"num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}}
+SHAPES = {
+    "qlora-8b": shaped("qwen3", 4096, 12288, 36, 32, 151936),
+    **dict.fromkeys(["lora-70b", "qlora-70b"], shaped("llama", 8192, 28672, 80, 64, 128256)),
+    "qwen3-30b-a3b": shaped(
+        "qwen3_moe", 2048, 6144, 48, 32, 151936, head_dim=128, num_key_value_heads=4, **QWEN_EXPERTS
+    ),
+    "gpt-oss-20b": shaped("gpt_oss", 2880, 2880, 24, 64, 201088, head_dim=64, dtype=None, **OSS_EXPERTS),
+}
 
 
 @pytest.fixture
@@ -35,7 +46,7 @@ def plan_of(tmp_path):
         row = {"text": "7 " * 5000} if name == "relora-1b" else {"question": "?", "answer": "7 " * 5000}
         local = [f"data.train=[{{path: {write_rows(tmp_path / 'rows.jsonl', [row] * 32)}}}]", "data.validation=[]"]
         if name in SHAPES:
-            shaped(*SHAPES[name]).save_pretrained(tmp_path / "model")
+            SHAPES[name].save_pretrained(tmp_path / "model")
             local += [f"model.name={tmp_path / 'model'}", "data.columns={prompt: question, completion: answer}"]
         else:
             local += [f"model.tokenizer={tmp_path / 'model'}"]
@@ -50,6 +61,9 @@ def plan_of(tmp_path):
     [
         ("qlora-8b", 24, 100, {"parameters": 8_190_735_360, "trainableParameters": 43_646_976, "strategy": "ddp"}),
         ("lora-70b", 80, 400, {"parameters": 70_553_706_496, "strategy": "fsdp", "shards": 8}),
+        ("qlora-70b", 44, 400, {"strategy": "fsdp", "shards": 2}),
+        ("qwen3-30b-a3b", 44, 200, {"parameters": 30_532_122_624, "strategy": "ddp"}),
+        ("gpt-oss-20b", 24, 100, {"parameters": 20_914_757_184, "strategy": "ddp"}),
         ("relora-1b", 40, 100, {"steps": 20_000, "strategy": "ddp", "recompute": "nothing"}),
     ],
 )
@@ -59,7 +73,48 @@ def test_each_large_example_fits_the_hardware_that_it_states(plan_of, name, gpu_
     assert {key: plan[key] for key in expected} == expected
     assert plan["fits"]
     assert plan["memory"]["total"] < gpu_gib * GIB
-    assert plan["disk"]["total"] + 2 * plan["parameters"] < volume_gib * GIB  # with the download
+    download = 13 * GIB if name == "gpt-oss-20b" else 2 * plan["parameters"]
+    assert plan["disk"]["total"] + download < volume_gib * GIB
+
+
+def test_a_mixture_is_planned_by_its_packed_and_its_active_experts(plan_of):
+    plan = plan_of("qwen3-30b-a3b", 44).to_dict()
+    assert plan["memory"]["weights"] < 20 * GIB
+    on_attention, on_an_expert = 16 * (2 * (2048 + 4096) + 2 * (2048 + 512)), 16 * (2048 + 1536 + 768 + 2048)
+    assert plan["trainableParameters"] == 48 * (on_attention + 128 * on_an_expert)
+    active = 2 * 2048 * (4096 + 512) + 128 * 2048 + 8 * 3 * 2048 * 768
+    flops = 48 * (4 * active + 6 * (on_attention + 8 * on_an_expert))
+    assert plan["flops"]["perToken"] == pytest.approx(flops, rel=1e-3)
+
+
+def test_the_plan_says_what_becomes_of_a_quantised_checkpoint_and_counts_eager_attention(plan_of):
+    plan = plan_of("gpt-oss-20b", 24, "data.maxLength=4096")
+    assert "MXFP4. Its weights are unpacked to bfloat16, and packed again in nf4" in str(plan)
+    assert "The merged export is an unquantised bfloat16 model" in str(plan)
+    assert plan.to_dict()["memory"]["activations"] > 2 * 64 * 4096**2 * 4
+    assert not plan.to_dict()["fits"]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        ([], "more or larger devices or a lower data.maxLength"),
+        (["model.quantization=int8"], "more or larger devices, a lower data.maxLength, or model.quantization: nf4"),
+        (
+            ["model.quantization=none", "adapter.type=none"],
+            "more or larger devices, a lower data.maxLength, or an adapter",
+        ),
+        (
+            ["cluster.gpusPerNode=2", "runtime={strategy: ddp, gradientCheckpointing: false, microBatchTokens: 9000}"],
+            "larger devices, runtime.strategy: fsdp, runtime.gradientCheckpointing: true, "
+            "or a lower runtime.microBatchTokens",
+        ),
+        (["adapter.rank=256"], "more or larger devices, a lower data.maxLength, or a lower adapter.rank"),
+    ],
+)
+def test_the_advice_is_never_a_setting_that_is_on_or_cannot_be(plan_of, overrides, advice):
+    assert f"That may not fit: use {advice}\n" in str(plan_of("qlora-8b", 8, *overrides))
 
 
 def test_auto_splits_and_recomputes_no_more_than_it_must_and_says_why(plan_of):

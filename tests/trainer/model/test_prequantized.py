@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import kubetune
 from kubetune_api.errors import InputError
 from kubetune_trainer.model.weights.prequantized import Prequantized
 from tests.support.models import save_tiny_model
@@ -48,6 +49,8 @@ def test_it_trains_and_exports_an_ordinary_model(job, stored, form, spec):
     assert not any(report.values())
     moved = (stock_logits(reference, PROBE) - logits).norm()
     assert (stock_logits(exported.float(), PROBE) - logits).norm() < 0.2 * moved
+    if "adapter" not in spec:
+        assert (stock_logits(kubetune.load_adapter(run / "adapter"), PROBE) - logits).norm() < 0.2 * moved
 
 
 @pytest.mark.parametrize(

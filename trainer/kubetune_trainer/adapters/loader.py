@@ -3,17 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import PROCESSOR_NAME
 
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
+from kubetune_api.records import AdapterRecord
 from kubetune_trainer.adapters.kinds import adapt
 from kubetune_trainer.adapters.stored import ADAPTER_RECORD, StoredAdapter
 from kubetune_trainer.model.variants.classifier import classifier_settings
 from kubetune_trainer.model.weights.config import generating_class
 from kubetune_trainer.model.weights.experts import expert_stacks
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of, set_matrix
+from kubetune_trainer.model.weights.loading import load_into_memory
 from kubetune_trainer.model.weights.multimodal import text_modules
 from kubetune_trainer.model.weights.quantization import Quantization
 from kubetune_trainer.model.weights.rounding import round_stochastically
@@ -47,20 +50,28 @@ def load_adapter(folder: Path, model: Any | None, trust_remote_code: bool | None
     for (name, weight), dtype in zip(model.named_parameters(), dtypes, strict=True):
         weight.data = round_stochastically(weight.data, dtype, name)  # With no autocast, none may be widened.
 
-    linear = linear_layers(model)
     if stored.record and stored.record.quantization != "none":
         used = set(model.modules()) if (folder / PROCESSOR_NAME).exists() else text_modules(model)
-        for name in (name for name in linear if linear[name] in used and f"{name}.weight" not in stored.extras):
-            merged_rank = stored.settings.rank if stored.record.merges and name in stored.layers else 0
-            matrix = matrix_of(linear[name])
-            rounded = Quantization(stored.record.quantization, merged_rank).round_trip(matrix, matrix.device)
-            set_matrix(linear[name], rounded, matrix.dtype)
-    frozen = linear | expert_stacks(model)
+        _round_as_in_training(model, used, stored, stored.record)
+    frozen = linear_layers(model) | expert_stacks(model)
     layers = {name: adapt(stored.type, name, frozen[name], stored.settings) for name in stored.targets(frozen)}
     stored.load_into(layers)
     for name, layer in layers.items():
         layer.install(model, name)
     return model.eval()
+
+
+def _round_as_in_training(model: Any, used: set[nn.Module], stored: StoredAdapter, record: AdapterRecord) -> None:
+    def rounded(name: str, matrices: Tensor) -> Tensor:
+        merged_rank = stored.settings.rank if record.merges and name in stored.layers else 0
+        return Quantization(record.quantization, merged_rank).round_trip(matrices, matrices.device)
+
+    for name, layer in linear_layers(model).items():
+        if layer in used and f"{name}.weight" not in stored.extras:
+            set_matrix(layer, rounded(name, matrix_of(layer)), matrix_of(layer).dtype)
+    for name, stack in expert_stacks(model).items():
+        if record.quantized_experts and stack.experts in used and name not in stored.extras:
+            stack.weight.data = stack.oriented(rounded(name, stack.matrices())).to(stack.weight.dtype).contiguous()
 
 
 def _named_base(folder: Path, stored: StoredAdapter, trust_remote_code: bool) -> Any:
@@ -80,7 +91,7 @@ def _load_model(location: Path | str, labels: list[str] | None, **options: Any) 
     """Load a model as the class that it was saved from, or as a classifier of these labels."""
     config = AutoConfig.from_pretrained(location, **options)
     if labels:
-        options |= classifier_settings(labels) | {"ignore_mismatched_sizes": True}
+        config.update(classifier_settings(labels))
     classifies = labels or any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     auto_class = AutoModelForSequenceClassification if classifies else generating_class(config)
-    return auto_class.from_pretrained(location, **options)
+    return load_into_memory(auto_class, str(location), config, ignore_mismatched_sizes=bool(labels), **options)

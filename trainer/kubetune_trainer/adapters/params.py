@@ -20,7 +20,7 @@ from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.weights.experts import Stack, expert_stacks, router_modules
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of
 from kubetune_trainer.model.weights.placement import Placement
-from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear
+from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear, QuantizedStack
 from kubetune_trainer.model.weights.rounding import round_stochastically
 from kubetune_trainer.runtime.paging import release
 from kubetune_trainer.runtime.seeding import derive_seed
@@ -150,9 +150,12 @@ class TrainableParams:
         self._total_steps = total_steps
         self._kind.check_length(self._spec.adapter, total_steps)
         for name in self.quantized:
-            plain = self._frozen_layers[name]
-            self._frozen_layers[name] = QuantizedLinear(plain, self._quantization(name), self._device, self._dtype)
-            self._model.set_submodule(name, self._frozen_layers[name])
+            plain, how = self._frozen_layers[name], (self._quantization(name), self._device, self._dtype)
+            if isinstance(plain, Stack):
+                QuantizedStack(plain, *how).install(plain)
+            else:
+                self._frozen_layers[name] = QuantizedLinear(plain, *how)
+                self._model.set_submodule(name, self._frozen_layers[name])
         for name, layer in self.layers.items():
             layer.base, layer.rounding = self._frozen_layers[name], None
             layer.install(self._model, name)
@@ -181,6 +184,8 @@ class TrainableParams:
             plain = other.layers[name].base
             if isinstance(layer.base, QuantizedLinear):
                 layer.base.packed.repack(matrix_of(plain), self._quantization(name), assign)
+            elif isinstance(layer.base.weight, QuantizedStack):
+                layer.base.weight.repack(plain.oriented(plain.weight), self._quantization(name), assign)
             else:
                 assign(layer.base.weight, self._narrowed(name, plain.weight, layer.base.weight.dtype))
             release(plain.weight)
@@ -204,12 +209,8 @@ class TrainableParams:
 
     @property
     def quantized(self) -> Collection[str]:
-        """The layers that training holds quantised."""
-        return (
-            ()
-            if self._spec.model.quantization == "none"
-            else [n for n in self._frozen_layers if n in self._used and n not in self._stacks]
-        )
+        """The layers and the stacks of experts that training holds quantised."""
+        return () if self._spec.model.quantization == "none" else [n for n in self._frozen_layers if n in self._used]
 
     def changes(self, name: str) -> bool:
         """Return whether training, in this ReLoRA cycle or an earlier one, changes a weight of the base model."""

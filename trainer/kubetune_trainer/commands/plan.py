@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kubetune_api.manifest import Manifest
-from kubetune_trainer.planning.choice import ADVICE, gib, itemised
+from kubetune_trainer.planning.choice import gib, itemised
 from kubetune_trainer.planning.forecast import Forecast
 from kubetune_trainer.planning.work import estimate_work
 from kubetune_trainer.runtime.hardware import Hardware, dtype_for
@@ -29,6 +29,7 @@ class Plan:
         work = estimate_work(spec.training, splits.train, base.max_length * TASKS[spec.task].sides)
         self._forecast = forecast = Forecast(base, hardware, getattr(torch, dtype), work)
         warnings = [forecast.small_share_warning(), forecast.grace_period_warning() if target.gpu_memory else None]
+        self._unpacking = base.unpacking_notice
         self._warnings = list(filter(None, warnings))
 
     def to_dict(self) -> dict[str, object]:
@@ -57,9 +58,10 @@ class Plan:
         lines = {
             "Steps": f"{forecast.work.steps:,}, of about {forecast.work.tokens_per_step:,} tokens",
             "Trainable": f"{shape.trained:,} parameters, on a model of {shape.weights:,}",
+            **({"Base": self._unpacking} if self._unpacking else {}),
             "Devices": devices,
             "Strategy": str(choice),
-            "Memory": itemised(choice.memory) + ("" if choice.fits else f". {ADVICE}"),
+            "Memory": itemised(choice.memory) + ("" if choice.fits else f". {choice.advice}"),
             **({} if hardware.kind == "cpu" else {"Host": f"{itemised(forecast.host.likely(node=0))} on a node"}),
             "Disk": itemised(forecast.disk.most()),
         }

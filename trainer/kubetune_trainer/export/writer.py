@@ -16,6 +16,7 @@ from kubetune_trainer.export.card import write_card
 from kubetune_trainer.export.peft_format import write_peft_adapter
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.weights.config import generating_class, takes_images
+from kubetune_trainer.model.weights.experts import expert_stacks
 from kubetune_trainer.model.weights.rounding import round_stochastically
 from kubetune_trainer.storage.exports import list_files
 from kubetune_trainer.storage.metadata import snapshot_step_of
@@ -48,6 +49,7 @@ class Export:
             run_id=run_id(self._spec),
             snapshot=self._snapshot_step,
             quantization=self._spec.model.quantization,
+            quantized_experts=not expert_stacks(self._model).keys().isdisjoint(self._adapter.quantized),
             merges=self._adapter.merges,
             labels=list(self._base.inputs.labels or ()) or None,
             model_type=self._model.config.get_text_config().model_type,

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubetune_api.manifest import Manifest
-from kubetune_api.spec.runtime import ENGINE_RULES
+from kubetune_api.spec import Spec
+from kubetune_api.spec.runtime import ENGINE_RULES, DeepSpeedSpec
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.planning.memory import Memory, Recompute, Sharding
 from kubetune_trainer.planning.shape import ModelShape
@@ -47,6 +48,8 @@ class RuntimeChoice:
     compiles: bool
     memory: dict[str, int]
     fits: bool
+    advice: str
+    """What to change if it does not fit."""
     reason: str
 
     def __str__(self) -> str:
@@ -66,7 +69,7 @@ def choose(
     runtime, room = manifest.spec.runtime, _USABLE * hardware.memory
     least = max(work.longest_row, min(runtime.micro_batch_tokens or 0, work.tokens_per_step))
     options = [
-        Memory(manifest.spec, shape, hardware, itemsize, sharding, recompute)
+        Memory(manifest.spec, shape, hardware, itemsize, sharding, recompute, work.longest_row)
         for sharding in _shardings(manifest, hardware)
         for recompute in _RECOMPUTE[runtime.gradient_checkpointing]
     ]
@@ -106,8 +109,36 @@ def choose(
         compiles=repays and may_compile if runtime.compile == "auto" else runtime.compile,
         memory=memory.parts(largest),
         fits=spare >= 0,
+        advice=_advice(memory, least),
         reason=reason if runtime.strategy == "auto" and hardware.processes > 1 else "",
     )
+
+
+def _advice(chosen: Memory, tokens: int) -> str:
+    """Name the changes that would save memory, of those that the job allows and does not have yet."""
+    spec, shape, parts = chosen.spec, chosen.shape, chosen.parts(tokens)
+    is_sharded, has_adapter = chosen.sharding.stage == 3, spec.adapter_type != "none"
+    could_shard = all(rule.holds(_under_fsdp(spec)) for rule in ENGINE_RULES)
+    is_chosen = spec.runtime.strategy == "auto"
+    may_quantize = bool(has_adapter or spec.model.train) and not (is_sharded and chosen.sharding.strategy != "fsdp")
+    trained = parts["gradients"] + parts["optimizer"]
+    helps = {
+        "more or larger devices" if is_sharded or (is_chosen and could_shard) else "larger devices": True,
+        "runtime.strategy: fsdp": could_shard and not (is_sharded or is_chosen) and chosen.hardware.processes > 1,
+        "runtime.gradientCheckpointing: true": chosen.recompute != "blocks",
+        "a lower runtime.microBatchTokens": tokens > chosen.longest_row,
+        "a lower data.maxLength": tokens == chosen.longest_row,
+        "an adapter": not has_adapter and not spec.model.from_scratch,
+        "a lower adapter.rank": shape.added > shape.fully_trained and trained > sum(parts.values()) / 10,
+        "model.quantization: nf4": may_quantize and spec.model.quantization != "nf4",
+    }
+    *others, last = (change for change, applies in helps.items() if applies)
+    return f"That may not fit: use {', '.join(others)}{',' * (len(others) > 1)} or {last}"
+
+
+def _under_fsdp(spec: Spec) -> Spec:
+    runtime = spec.runtime.model_copy(update={"strategy": "fsdp", "deepspeed": DeepSpeedSpec()})
+    return spec.model_copy(update={"runtime": runtime})
 
 
 def _shardings(manifest: Manifest, hardware: Hardware) -> Iterator[Sharding]:
@@ -119,8 +150,7 @@ def _shardings(manifest: Manifest, hardware: Hardware) -> Iterator[Sharding]:
         yield Sharding(strategy, hardware.processes, zero["stage"], offloads)
     if strategy in ("auto", "ddp"):
         yield Sharding("ddp")
-    under_fsdp = spec.model_copy(update={"runtime": spec.runtime.model_copy(update={"strategy": "fsdp"})})
-    can_split = hardware.processes > 1 and all(rule.holds(under_fsdp) for rule in ENGINE_RULES)
+    can_split = hardware.processes > 1 and all(rule.holds(_under_fsdp(spec)) for rule in ENGINE_RULES)
     if strategy == "fsdp" or (strategy == "auto" and can_split):
         if 1 < hardware.per_node < hardware.processes:
             yield Sharding("fsdp", hardware.per_node, 3)

@@ -42,7 +42,8 @@ class HostUse:
         processes = self.hardware.per_node
         if self.hardware.kind == "cpu":
             return {name: processes * size for name, size in self.choice.memory.items()}
-        loading = {"load": processes * self.itemsize * self.shape.joined}
+        stored = 4 if self.manifest.spec.relora else 2  # A snapshot is in float32.
+        loading = {"load": processes * 2 * stored * self.shape.largest_deferred}  # the pieces, and the whole
         peak = max(self.least(node), loading, key=lambda parts: sum(parts.values()))
         return peak | {"runtime": processes * RUNTIME_BYTES["cuda"]}
 

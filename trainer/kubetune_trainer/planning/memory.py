@@ -5,18 +5,19 @@ from typing import Literal
 
 from kubetune_api.spec import Spec
 from kubetune_trainer.model.kernels.cross_entropy import LOGITS_IN_FLOAT32, LOGITS_PER_CHUNK
+from kubetune_trainer.model.weights.packing import FORMATS
 from kubetune_trainer.planning.shape import ModelShape
 from kubetune_trainer.runtime.hardware import Hardware
 
 Recompute = Literal["nothing", "feed-forward", "blocks"]
 
 RUNTIME_BYTES = {"cpu": 620 * 2**20, "cuda": 2 * 2**30}  # the imports; the CUDA context and NCCL's buffers
-_PACKED_BYTES = {"none": 0, "nf4": 0.516, "int8": 1}
+_PACKED_BYTES = {"none": 0} | {name: packing.bytes_per_weight for name, packing in FORMATS.items()}
 OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "sgd": 0}
 
 
 def frozen_bytes(spec: Spec, shape: ModelShape, itemsize: int) -> float:
-    packed = _PACKED_BYTES[spec.model.quantization] + (1 / 8 if spec.relora else 0)
+    packed = _PACKED_BYTES[spec.model.quantization]
     return (shape.weights - shape.quantized - shape.fully_trained) * itemsize + shape.quantized * packed
 
 
@@ -39,6 +40,7 @@ class Memory:
     itemsize: int
     sharding: Sharding
     recompute: Recompute
+    longest_row: int = 0
 
     def parts(self, tokens: int) -> dict[str, int]:
         """Estimate the bytes of each part, with micro-batches of this many tokens."""
@@ -56,11 +58,12 @@ class Memory:
         tiles = shape.attention_outputs if self.hardware.kind == "cpu" else 0  # about a short row's attention weights
         attention = norm + (shape.attention_outputs + tiles + shape.width) * size
         feed_forward = norm + 2 * size * max(0, shape.feed_forward_outputs - shape.width)
-        attention += shape.attention_adapters.bytes(size)
-        feed_forward += shape.feed_forward_adapters.bytes(size)
+        attention += shape.attention_adapters.bytes(size) + shape.eager_heads * self.longest_row * (4 + size)
+        feed_forward += shape.feed_forward_adapters.bytes(size) + shape.experts.kept * size
+        routes = shape.experts.at_work * size if self.hardware.kind == "cuda" else 0  # A CPU takes an expert at a time.
         whole = attention + feed_forward
         kept = {"nothing": whole, "feed-forward": attention + shape.width * size, "blocks": shape.width * size}
-        return shape.blocks * kept[self.recompute] + 2 * whole  # and the block that is at work, with its gradients
+        return shape.blocks * kept[self.recompute] + 2 * whole + routes  # and the block at work, with its gradients
 
     def _state(self) -> dict[str, float]:
         shape, sharding, frozen = self.shape, self.sharding, frozen_bytes(self.spec, self.shape, self.itemsize)
@@ -81,8 +84,10 @@ class Memory:
             weights = 0 if sharding.stage == 3 else weights
             gradients = 0 if sharding.stage >= 2 else gradients
             moments = master = 0
+        corrections = shape.quantized / 8 if self.spec.relora else 0  # Each rank has all of what a merge leaves.
+        row_norms = 8 * shape.largest_dora  # frozen and merged, in float32
         return {
-            "weights": weights + self._working_copies() + 8 * shape.largest_dora,  # frozen and merged, in float32
+            "weights": weights + corrections + self._working_copies() + row_norms,
             "gradients": gradients + 2 * master,
             "optimizer": moments + master,
             "checkpoint": checkpoint,
@@ -94,15 +99,19 @@ class Memory:
         return min(recomputed / 4 + self.shape.quantized * self.itemsize, 2**30) if self.hardware.kind == "cpu" else 0
 
     def _working_copies(self) -> float:
-        """Estimate the all-gathered blocks, and the 16-bit copies of trained weights that the backward pass keeps."""
+        """Estimate the all-gathered blocks, the unpacked matrix, and the 16-bit copies of trained weights."""
         shape, sharding, size = self.shape, self.sharding, self.itemsize
-        outside = shape.weights - shape.blocks * shape.block_weights
-        casts = (shape.fully_trained + shape.added) * size if size < 4 and self.recompute != "blocks" else 0
+        outside, on_gpu = shape.outside_blocks, self.hardware.kind == "cuda"
+        kept = shape.fully_trained + shape.added - shape.experts.trained if self.recompute != "blocks" else 0
+        casts = (kept + shape.experts.largest_trained * on_gpu) * size if size < 4 else 0
+        unpacked = shape.largest_quantized * size * on_gpu
         if sharding.stage < 3:
-            return casts
+            return casts + unpacked
         trained = shape.fully_trained / shape.weights
         if sharding.strategy == "fsdp":  # A gathered unit is there twice, while it is copied out of a buffer.
-            return (2 * outside + 3 * shape.block_weights) * (size + 4 * trained)
+            plain = 2 * outside + 3 * (shape.block_weights - shape.block_quantized)
+            packed = 3 * shape.block_quantized * _PACKED_BYTES[self.spec.model.quantization]
+            return plain * (size + 4 * trained) + packed + unpacked
         held = shape.weights if self.recompute != "blocks" else outside + 3 * shape.block_weights
         return held * (size + 4 * trained)
 

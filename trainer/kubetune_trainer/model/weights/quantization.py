@@ -131,6 +131,10 @@ class QuantizedStack(PackedMatrices):
         super().__init__(stack.oriented(stack.weight), quantization, device, dtype)
         self.shape, self._is_transposed = stack.weight.shape, stack.is_transposed
 
+    def install(self, stack: Stack) -> None:
+        delattr(stack.experts, stack.attribute)
+        stack.experts.add_module(stack.attribute, self)
+
     def __getitem__(self, experts: int | slice) -> Tensor:
         matrices = self.unpack(experts) if isinstance(experts, slice) else self.unpack(slice(experts, experts + 1))[0]
         return matrices.mT if self._is_transposed else matrices
