@@ -6,6 +6,7 @@ kind: FineTuneJob
 metadata: {name: gpt-oss-20b}
 spec:
   model: {name: openai/gpt-oss-20b, quantization: nf4}
+  adapter: {rank: 4, alpha: 8}   # for each of a block's 32 experts
   data:
     train: [{dataset: openai/gsm8k, subset: main}]
     validation: [{dataset: openai/gsm8k, subset: main, split: test}]

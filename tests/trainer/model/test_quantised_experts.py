@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kubetune
+from kubetune_trainer.adapters.params import TrainableParams
 from kubetune_trainer.model.weights.quantization import PackedMatrices, Quantization
 from kubetune_trainer.runtime.bnb import bitsandbytes
 from tests.support.experts import MIXTURES
@@ -43,7 +44,9 @@ def test_any_run_of_experts_unpacks_as_each_would_alone(kind, shape):
     stack = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     packed, expected = PackedMatrices(stack, Quantization(kind), CPU, torch.float32), [rounded(m, kind) for m in stack]
     for which in (slice(None), slice(1, 3), slice(2, 3)):
-        torch.testing.assert_close(packed.unpack(which), torch.stack(expected[which]))
+        torch.testing.assert_close(
+            packed.unpack(which), torch.stack(expected[which]), atol=0, rtol=2e-7 * (kind == "int8")
+        )
     corrected = Quantization(kind, merged_rank=1)
     packed.repack(2 * stack, corrected, torch.Tensor.copy_)
     torch.testing.assert_close(packed.unpack(), corrected.round_trip(2 * stack, CPU))
@@ -59,6 +62,19 @@ def test_it_trains_on_the_rounded_experts_and_exports_what_it_trained(job, tiny,
     assert run.column("loss")[0] == pytest.approx(stock_loss(rounded_model(folder, kind), rows).item(), abs=2e-6)
     for exported in (stock_model(run / "model"), kubetune.load_adapter(run / "adapter")):
         torch.testing.assert_close(stock_logits(exported, PROBE), logits, atol=2e-5, rtol=0)
+
+
+def test_a_router_is_never_packed_and_nor_are_the_experts_of_a_run_that_began_without(job, tiny):
+    experts = {"num_experts": 4, "moe_topk": 2, "head_dim": 8}  # Its router is a linear layer.
+    base = job(base=tiny("hunyuan_v1_moe", **experts), model={"quantization": "nf4"}).base
+
+    def packed():
+        names = TrainableParams(base.on_meta_device(), base, None, torch.device("meta"), torch.float32).quantized
+        return {name.partition(".mlp.")[2] for name in names if ".mlp." in name and "shared" not in name}
+
+    assert packed() == {"experts.gate_up_proj", "experts.down_proj"}
+    base.inputs = base.inputs.model_copy(update={"reaches_experts": False})
+    assert packed() == {"gate.wg"}
 
 
 @pytest.mark.sampled

@@ -14,7 +14,7 @@ from kubetune_trainer.adapters.kinds import adapt
 from kubetune_trainer.adapters.stored import ADAPTER_RECORD, StoredAdapter
 from kubetune_trainer.model.variants.classifier import classifier_settings
 from kubetune_trainer.model.weights.config import generating_class
-from kubetune_trainer.model.weights.experts import expert_stacks
+from kubetune_trainer.model.weights.experts import expert_stacks, router_modules
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of, set_matrix
 from kubetune_trainer.model.weights.loading import load_into_memory
 from kubetune_trainer.model.weights.multimodal import text_modules
@@ -66,8 +66,9 @@ def _round_as_in_training(model: Any, used: set[nn.Module], stored: StoredAdapte
         merged_rank = stored.settings.rank if record.merges and name in stored.layers else 0
         return Quantization(record.quantization, merged_rank).round_trip(matrices, matrices.device)
 
+    routers = router_modules(model) if record.quantized_experts else set()
     for name, layer in linear_layers(model).items():
-        if layer in used and f"{name}.weight" not in stored.extras:
+        if layer in used and layer not in routers and f"{name}.weight" not in stored.extras:
             set_matrix(layer, rounded(name, matrix_of(layer)), matrix_of(layer).dtype)
     for name, stack in expert_stacks(model).items():
         if record.quantized_experts and stack.experts in used and name not in stored.extras:

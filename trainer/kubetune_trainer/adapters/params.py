@@ -63,7 +63,9 @@ class TrainableParams:
         }
         modules = linear | {name: stack.experts for name, stack in self._stacks.items()}
         self._used = {name for name, module in modules.items() if module in used}
-        usual = set(body.modules()) - (router_modules(model) if self._stacks else set())
+        routers = router_modules(model) if self._stacks else set()
+        self._routers = {name for name, module in linear.items() if module in routers}
+        usual = set(body.modules()) - routers
         self.layers = self._build_layers({name: modules[name] for name in modules if name in self._used}, usual)
         self.new_rows = new_rows_for(model, sorted({*base.new_ids, *base.inputs.untrained_tokens}))
         self._enter_cycle(self._merges_in(snapshot))
@@ -209,8 +211,9 @@ class TrainableParams:
 
     @property
     def quantized(self) -> Collection[str]:
-        """The layers and the stacks of experts that training holds quantised."""
-        return () if self._spec.model.quantization == "none" else [n for n in self._frozen_layers if n in self._used]
+        """The layers and the stacks of experts that training holds quantised. A router is not among them."""
+        names = [name for name in self._frozen_layers if name in self._used and name not in self._routers]
+        return () if self._spec.model.quantization == "none" else names
 
     def changes(self, name: str) -> bool:
         """Return whether training, in this ReLoRA cycle or an earlier one, changes a weight of the base model."""

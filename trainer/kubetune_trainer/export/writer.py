@@ -44,12 +44,13 @@ class Export:
         write_peft_adapter(
             folder, self._model, self._served_on_meta_device(), self._adapter, self._base.peft_task, *base
         )
+        has_experts = self._base.inputs.reaches_experts and bool(expert_stacks(self._model))
         record = AdapterRecord(
             type=self._spec.adapter_type,
             run_id=run_id(self._spec),
             snapshot=self._snapshot_step,
             quantization=self._spec.model.quantization,
-            quantized_experts=not expert_stacks(self._model).keys().isdisjoint(self._adapter.quantized),
+            quantized_experts=has_experts and self._spec.model.quantization != "none",
             merges=self._adapter.merges,
             labels=list(self._base.inputs.labels or ()) or None,
             model_type=self._model.config.get_text_config().model_type,

@@ -111,7 +111,8 @@ class Memory:
         if sharding.strategy == "fsdp":  # A gathered unit is there twice, while it is copied out of a buffer.
             plain = 2 * outside + 3 * (shape.block_weights - shape.block_quantized)
             packed = 3 * shape.block_quantized * _PACKED_BYTES[self.spec.model.quantization]
-            return plain * (size + 4 * trained) + packed + unpacked
+            freed = min(outside * size, self._head()) * on_gpu  # The root's buffer is gone before the head computes.
+            return plain * (size + 4 * trained) + packed + unpacked - freed
         held = shape.weights if self.recompute != "blocks" else outside + 3 * shape.block_weights
         return held * (size + 4 * trained)
 
