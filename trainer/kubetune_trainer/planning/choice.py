@@ -130,6 +130,7 @@ def _advice(chosen: Memory, tokens: int) -> str:
         "a lower data.maxLength": tokens == chosen.longest_row,
         "an adapter": not has_adapter and not spec.model.from_scratch,
         "a lower adapter.rank": shape.added > shape.fully_trained and trained > sum(parts.values()) / 10,
+        "teacher.quantization: nf4": spec.teacher is not None and spec.teacher.quantization != "nf4",
         "model.quantization: nf4": may_quantize and spec.model.quantization != "nf4",
     }
     *others, last = (change for change, applies in helps.items() if applies)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
 from kubetune_api.spec import Spec
 from kubetune_trainer.model.kernels.cross_entropy import LOGITS_IN_FLOAT32, LOGITS_PER_CHUNK
 from kubetune_trainer.model.weights.packing import FORMATS
@@ -49,6 +51,8 @@ class Memory:
             "head": self._head(),
             "gaps": self._gaps(tokens),
         }
+        if self.shape.frozen and (frozen := self._frozen):
+            parts[self.shape.frozen.role] = frozen._state()["weights"]
         return {name: int(size) for name, size in (parts | {"runtime": RUNTIME_BYTES[self.hardware.kind]}).items()}
 
     @property
@@ -63,7 +67,18 @@ class Memory:
         routes = shape.experts.at_work * size if self.hardware.kind == "cuda" else 0  # A CPU takes an expert at a time.
         whole = attention + feed_forward
         kept = {"nothing": whole, "feed-forward": attention + shape.width * size, "blocks": shape.width * size}
-        return shape.blocks * kept[self.recompute] + 2 * whole + routes  # and the block at work, with its gradients
+        own = shape.blocks * kept[self.recompute] + 2 * whole + routes  # and the block at work, with its gradients
+        return own + (frozen.per_token // 2 if (frozen := self._frozen) else 0)
+
+    @property
+    def _frozen(self) -> "Memory | None":
+        """The frozen model, which is sharded where the trained one's weights are. It keeps no block's activations."""
+        if not (frozen := self.shape.frozen):
+            return None
+        dtype, is_sharded = frozen.spec.model.dtype, self.sharding.stage == 3
+        itemsize = self.itemsize if dtype == "auto" else getattr(torch, dtype).itemsize
+        sharding = Sharding("fsdp", self.sharding.shards, 3) if is_sharded else Sharding("ddp")
+        return Memory(frozen.spec, frozen.shape, self.hardware, itemsize, sharding, "blocks", self.longest_row)
 
     def _state(self) -> dict[str, float]:
         shape, sharding, frozen = self.shape, self.sharding, frozen_bytes(self.spec, self.shape, self.itemsize)

@@ -1,11 +1,14 @@
 """Counts the parameters, widths and FLOPs of a model and its adapter, on which time, memory and disk depend."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
+from kubetune_api.spec import Spec
+from kubetune_trainer.adapters.frozen import frozen_params
 from kubetune_trainer.adapters.layer import AdaptedLinear
 from kubetune_trainer.adapters.lora import DoraLinear
 from kubetune_trainer.adapters.params import TrainableParams
@@ -60,6 +63,14 @@ class ExpertShape(NamedTuple):
         return cls(kept, at_work, _count(trained), max((tensor.numel() for tensor in trained), default=0))
 
 
+class FrozenShape(NamedTuple):
+    """The second model that a task reads."""
+
+    role: str
+    spec: Spec
+    shape: "ModelShape"
+
+
 @dataclass(frozen=True)
 class ModelShape:
     weights: int
@@ -95,10 +106,23 @@ class ModelShape:
 
     Of a block's experts, only those count that a token is routed to.
     """
+    frozen: FrozenShape | None = None
 
     @classmethod
     def of(cls, base: ModelSource, model: Any, adapter: TrainableParams) -> Self:
-        """Measure a model before its adapter is installed."""
+        """Measure a model before its adapter is installed, and any frozen one that its task reads."""
+        own = cls._of_one(base, model, adapter)
+        if not (source := TASKS[base.manifest.spec.task].frozen(base)):
+            return own
+        other = source.on_meta_device()
+        shape = cls._of_one(source, other, frozen_params(other, source, torch.device("meta"), torch.float32))
+        frozen = FrozenShape("reference" if source is base else "teacher", source.manifest.spec, shape)
+        # It has no backward pass, which is half of what is counted for a frozen weight.
+        flops = own.flops[0] + shape.flops[0] // 2, own.flops[1] + shape.flops[1] // 2
+        return replace(own, frozen=frozen, flops=flops)
+
+    @classmethod
+    def _of_one(cls, base: ModelSource, model: Any, adapter: TrainableParams) -> Self:
         blocks, config = blocks_of(base.body(model)) or [model], model.config.get_text_config()
         inner = set(feed_forward_of(blocks[-1]).modules())
         outputs = {part: len(matrix_of(part)) for part in set(linear_layers(model).values()) & {*blocks[-1].modules()}}
