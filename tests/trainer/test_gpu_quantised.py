@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kubetune_trainer.loop import TrainLoop
+from kubetune_trainer.training.relora import BaseWeights
 from tests.support import gpus
 from tests.support.experts import MIXTURES
 from tests.support.faults import KeepLogits, MidStep, power_cut
@@ -45,19 +46,23 @@ def test_quantised_experts_follow_the_cpu_and_export_what_they_trained(job, tiny
 
 @dataclass
 class NoteMemory:
-    """Writes what rank 0's device holds as the loop begins, and the most that it has held by then."""
+    """Writes what rank 0's device holds as the loop begins, and the most that it has held since the load."""
 
     path: Path
 
     def __call__(self):
-        run = TrainLoop.run
+        load, run = BaseWeights.load, TrainLoop.run
+
+        def loading(weights):
+            torch.cuda.reset_peak_memory_stats()
+            return load(weights)
 
         def watched(loop, *arguments):
             if loop.world.is_rank0:
                 self.path.write_text(f"{torch.cuda.memory_allocated()} {torch.cuda.max_memory_allocated()}")
             return run(loop, *arguments)
 
-        TrainLoop.run = watched
+        BaseWeights.load, TrainLoop.run = loading, watched
 
 
 @on_two
