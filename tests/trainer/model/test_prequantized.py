@@ -53,6 +53,12 @@ def test_it_trains_and_exports_an_ordinary_model(job, stored, form, spec):
         assert (stock_logits(kubetune.load_adapter(run / "adapter"), PROBE) - logits).norm() < 0.2 * moved
 
 
+def test_the_log_says_what_becomes_of_the_weights_and_what_the_export_is(job, stored):
+    told = job(base=stored("mxfp4"), training={"maxSteps": 1}, export={"dtype": "float16"}).start().expect(0).err
+    assert "is stored in MXFP4. Its weights are unpacked to bfloat16, and stay so without model.quantization" in told
+    assert "The merged export is an unquantised float16 model" in told
+
+
 @pytest.mark.parametrize(
     ("suffix", "grid", "block", "spread"),
     [

@@ -12,8 +12,6 @@ from kubetune_trainer.planning.memory import Memory, Recompute, Sharding
 from kubetune_trainer.planning.shape import ModelShape
 from kubetune_trainer.runtime.hardware import Hardware
 
-ADVICE = "That may not fit: use more or larger devices, a lower data.maxLength, or model.quantization"
-
 _USABLE = 0.85  # The allocator's gaps, and this estimate's error, take the rest.
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}  # Larger micro-batches take more memory, and are barely faster.
 # A pass launches as many kernels, and reads or gathers as many weights, however few its tokens are. On a GPU that is

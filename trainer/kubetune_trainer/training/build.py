@@ -17,7 +17,7 @@ from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.parallel.ddp import DataParallel
 from kubetune_trainer.parallel.strategy import ParallelSetup, Strategy
 from kubetune_trainer.parallel.zero import Zero
-from kubetune_trainer.planning.choice import ADVICE, RuntimeChoice, WorkEstimate, choose, gib
+from kubetune_trainer.planning.choice import RuntimeChoice, WorkEstimate, choose, gib
 from kubetune_trainer.planning.shape import ModelShape
 from kubetune_trainer.runtime.hardware import Hardware
 from kubetune_trainer.runtime.world import World
@@ -50,7 +50,7 @@ def build_trainer(
     )
     log.info("Strategy: %s", choice)
     if not choice.fits:
-        log.warning("Each device needs about %s. %s", gib(sum(choice.memory.values())), ADVICE)
+        log.warning("Each device needs about %s. %s", gib(sum(choice.memory.values())), choice.advice)
     recomputed = {"nothing": [], "feed-forward": list(map(feed_forward_of, blocks)), "blocks": blocks}[choice.recompute]
 
     adapter.start()

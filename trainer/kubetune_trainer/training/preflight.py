@@ -42,6 +42,8 @@ def check_model(base: ModelSource) -> None:
     """Refuse weights that cannot be had, and a config or an adapter that does not suit the model."""
     spec = base.manifest.spec.model
     refuse_idle_router_settings(spec, base.config)
+    if base.prequantized and not spec.from_scratch:
+        base.prequantized.require_library()
     for files in TASKS[base.manifest.spec.task].weight_files(base):
         files.check()
     if spec.weights:

@@ -15,6 +15,8 @@ def log_plan(base: ModelSource, model: Any, adapter: TrainableParams, total_step
     spec, trained = base.manifest.spec, adapter.trained()
     count = sum(weight.numel() for weight in trained.values())
     log.info(f"{count:,} trainable parameters on a model of {model.num_parameters():,}; template {base.template.name}")
+    if notice := base.unpacking_notice:
+        log.info("%s", notice)
     if spec.model.train or spec.model.freeze or base.vision:
         log.info("Trained: %s", summary(trained, 100))
         log.info("Frozen: %s", summary((name for name in dict(model.named_parameters()) if name not in trained), 100))
