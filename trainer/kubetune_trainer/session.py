@@ -140,7 +140,7 @@ def _download(base: ModelSource) -> None:
 
 def _work(base: ModelSource, splits: Splits) -> WorkEstimate:
     spec = base.manifest.spec
-    return estimate_work(spec.training, splits.train, base.max_length * TASKS[spec.task].sides)
+    return estimate_work(spec, splits.train, base.max_length * TASKS[spec.task].sides)
 
 
 def _reopen(config: WorkerConfig, record: RunRecord, monitor: Monitor) -> None:

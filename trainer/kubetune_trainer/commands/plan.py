@@ -26,7 +26,7 @@ class Plan:
         spec = manifest.spec
         base, _, splits = with_labels(read_job(manifest), World.alone())
         hardware, dtype = _hardware(manifest, target)
-        work = estimate_work(spec.training, splits.train, base.max_length * TASKS[spec.task].sides)
+        work = estimate_work(spec, splits.train, base.max_length * TASKS[spec.task].sides)
         self._forecast = forecast = Forecast(base, hardware, getattr(torch, dtype), work)
         warnings = [forecast.small_share_warning(), forecast.grace_period_warning() if target.gpu_memory else None]
         self._unpacking = base.unpacking_notice
