@@ -13,6 +13,7 @@ from kubetune_api.runid import run_id
 from kubetune_trainer.adapters.params import TrainableParams
 from kubetune_trainer.adapters.stored import ADAPTER_RECORD
 from kubetune_trainer.export.card import write_card
+from kubetune_trainer.export.ollama import write_modelfile
 from kubetune_trainer.export.peft_format import write_peft_adapter
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.weights.config import generating_class, takes_images
@@ -64,6 +65,7 @@ class Export:
         roles = [f"{role}_id" for role in self._spec.model.special_tokens]
         self._model.config.get_text_config().update({role: getattr(self._base.tokenizer, role) for role in roles})
         self._base.save(folder, self._model, self._final, self._dtype)
+        write_modelfile(folder, self._base)
         write_card(folder, self._base, self._step, self._directory.metrics())
         list_files(folder, run_id(self._spec), self._step, self._spec.export.dtype)
 
