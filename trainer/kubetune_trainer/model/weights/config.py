@@ -12,7 +12,6 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from kubetune_api.base import leaves
 from kubetune_api.errors import InputError
 from kubetune_api.spec.model import ModelSpec
 from kubetune_trainer.inputs.hub import hub_errors, load
@@ -22,7 +21,6 @@ _PRESETS = {
     "llama-250m": _LLAMA | {"hidden_size": 768, "intermediate_size": 2560, "num_attention_heads": 16},
     "llama-1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 5461, "num_attention_heads": 32},
 }
-_ROUTER_LOSS = (".output_router_logits", ".router_aux_loss_coef", ".router_z_loss_coef", ".aux_loss_alpha")
 _MAPPINGS = {
     AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForImageTextToText: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -60,14 +58,6 @@ def takes_images(config: Any) -> bool:
 def generating_class(config: Any) -> Any:
     """Return the Auto class that loads all of a checkpoint that generates text."""
     return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
-
-
-def refuse_router_loss(spec: ModelSpec, config: Any) -> None:
-    """Refuse a job that asks for the MoE load-balancing loss, which is not computed."""
-    settings = config.get_text_config()
-    for name, value in leaves(spec.config, "model.config"):
-        if value and name.endswith(_ROUTER_LOSS) and getattr(settings, "router_aux_loss_coef", True):
-            raise InputError(f"{name}: the router's load-balancing loss is not supported, so this would have no effect")
 
 
 def _overridden(config: Any, overrides: dict[str, Any]) -> Any:

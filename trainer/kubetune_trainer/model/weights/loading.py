@@ -67,7 +67,7 @@ def _from_tensors(
     code = {"code_revision": revision} if has_own_code else {}
     with torch.device("meta"):  # An Auto class loads only from a location. This finds the class and its own config.
         empty = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **code)
-    empty.config.dtype = empty.config.get_text_config().dtype = config.dtype
+    empty.config.dtype = config.dtype or config.get_text_config().dtype
     stored = {name: Loading.wrapping(tensor) if tensor.ndim > 1 else tensor for name, tensor in tensors.items()}
     model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=stored, **options)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
