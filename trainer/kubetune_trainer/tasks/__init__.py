@@ -1,12 +1,9 @@
 """The training tasks. Each name in `TaskName` has a module here that defines its `TASK`."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import get_args
 
 from kubetune_api.spec.tasks import TaskName
 from kubetune_trainer.tasks.task import Task
 
-TASKS: dict[TaskName, Task] = {
-    name: import_module(f"{__name__}.{name}").TASK for name in get_args(TaskName) if find_spec(f"{__name__}.{name}")
-}
+TASKS: dict[TaskName, Task] = {name: import_module(f"{__name__}.{name}").TASK for name in get_args(TaskName)}
