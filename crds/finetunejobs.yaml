@@ -259,14 +259,18 @@ spec:
               model:
                 description: The model to start from.
                 type: object
-                required:
-                - name
                 x-kubernetes-validations:
+                - rule: has(self.name) != has(self.fromJob)
+                  message: give either name or fromJob
+                  fieldPath: .name
+                - rule: '!has(self.fromJob) || self.revision.matches(''^(main|[0-9a-f]{10}(-[0-9a-f]{10})?([.][0-9a-f]{10})?)$'')'
+                  message: with fromJob, revision is a run id of that job
+                  fieldPath: .revision
                 - rule: self.specialTokens.all(role, role in ['bos_token', 'eos_token', 'pad_token', 'unk_token', 'sep_token',
                     'cls_token', 'mask_token'])
                   message: the roles are bos_token, eos_token, pad_token, unk_token, sep_token, cls_token, mask_token
                   fieldPath: .specialTokens
-                - rule: '!(self.name in [''llama-250m'', ''llama-1b'']) || self.fromScratch && has(self.tokenizer)'
+                - rule: '!has(self.name) || !(self.name in [''llama-250m'', ''llama-1b'']) || self.fromScratch && has(self.tokenizer)'
                   message: 'llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer'
                   fieldPath: .name
                 - rule: '!has(self.ropeScaling) || !has(self.positions) || self.positions in [''rope'', ''bipe-rope'']'
@@ -278,8 +282,15 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 4096
+                  fromJob:
+                    description: 'In place of name: the model that the FineTuneJob of this name exports, in the same namespace,
+                      or under runs/NAME/ on one machine. When that job has a new model, this one starts a new run.'
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   revision:
-                    description: A branch, tag or commit on the Hub. It is pinned to a commit at the first start.
+                    description: A branch, tag or commit on the Hub. It is pinned to a commit at the first start. With fromJob,
+                      a run id of that job to stay on.
                     type: string
                     minLength: 1
                     maxLength: 256
@@ -2483,6 +2494,31 @@ spec:
                   etaSeconds:
                     description: The time that the remaining steps will take at that speed.
                     type: integer
+              evaluations:
+                description: By split, the loss and metrics of its last evaluation. Once training has ended, those of the
+                  exported step.
+                type: object
+                additionalProperties:
+                  type: object
+                  additionalProperties:
+                    type: number
+              upstream:
+                description: The export that the run starts from, under model.fromJob.
+                type: object
+                required:
+                - name
+                - revision
+                - claimName
+                properties:
+                  name:
+                    description: The job that model.fromJob names.
+                    type: string
+                  revision:
+                    description: Its run id, and the digest of its model. As model.revision, it keeps this job on that model.
+                    type: string
+                  claimName:
+                    description: The claim that holds that model.
+                    type: string
               checkpoint:
                 description: The newest checkpoint.
                 type: object
@@ -2522,6 +2558,9 @@ spec:
                   path:
                     description: Its folder, with the claim mounted at /workspace. It is the adapter's if no merged model
                       was exported.
+                    type: string
+                  digest:
+                    description: A hash of the merged model's files, but for its card.
                     type: string
               lastFailure:
                 description: What ended the last attempt that was lost.
@@ -2590,8 +2629,8 @@ spec:
                     description: A hash of the settings that they were given.
                     type: string
                   exportHash:
-                    description: A hash of the export section and of what selects the exported step. A job that has succeeded
-                      runs again when that changes.
+                    description: A hash of the export section, and of what selects and judges the exported step. A job that
+                      has succeeded runs again when that changes.
                     type: string
                   volumesHash:
                     description: A hash of the volumes from which they read their inputs, if any. Other volumes make another
@@ -2639,8 +2678,9 @@ spec:
                     properties:
                       cause:
                         description: 'Finished: the export is complete. Requested: the job was suspended, edited, prepared
-                          or preempted by Kueue, or is out of time. Fatal: trying again cannot help. Fault: it may. Disruption:
-                          a pod was taken away or turned away. Symptom: a pod hung or lost its peers, and none says why.'
+                          or preempted by Kueue, or is out of time, or its upstream job runs again. Fatal: trying again cannot
+                          help. Fault: it may. Disruption: a pod was taken away or turned away. Symptom: a pod hung or lost
+                          its peers, and none says why.'
                         type: string
                         enum:
                         - Finished

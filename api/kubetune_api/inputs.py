@@ -37,7 +37,7 @@ def metric_paths(spec: Spec) -> dict[str, str]:
 def model_names(spec: Spec) -> dict[str, str]:
     """Return the paths or Hub ids of the model, its parts and its teacher, by field."""
     names = {
-        "model.name": spec.model.name,
+        "model.fromJob" if spec.model.from_job else "model.name": spec.model.name,
         "model.tokenizer": spec.model.tokenizer,
         "model.visionEncoder": spec.model.vision_encoder,
         "model.weights": spec.model.weights,
@@ -73,7 +73,8 @@ def _files_of(functions: dict[str, str | None]) -> dict[str, str]:
 
 
 def _defining_paths(spec: Spec) -> list[str]:
-    return [*model_names(spec).values(), *data_paths(spec).values(), *filter(None, [spec.training.continue_from])]
+    models = [name for name in model_names(spec).values() if not (spec.model.from_job and name == spec.model.name)]
+    return [*models, *data_paths(spec).values(), *filter(None, [spec.training.continue_from])]
 
 
 def _mounts_of(spec: Spec, paths: Iterable[str]) -> list[tuple[VolumeMount, Volume]]:

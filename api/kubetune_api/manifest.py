@@ -15,6 +15,7 @@ from kubetune_api.job import API_VERSION, BASE_DIR_ANNOTATION, KIND, FineTuneJob
 from kubetune_api.kubectl_yaml import Dumper, Loader
 from kubetune_api.problems import MIGRATING, describe
 from kubetune_api.spec import Spec
+from kubetune_api.upstream import RUN_ANNOTATION
 
 MAX_BYTES = 2**20
 
@@ -26,16 +27,23 @@ class Manifest:
     name: str
     spec: Spec
     base_dir: Path
+    upstream: Path | None = None
+    """The run directory whose export model.fromJob names, once that has been looked up."""
 
     def locate(self, path: str) -> Path:
+        if self.upstream and path == self.spec.model.name:
+            return self.upstream / "model"
         return self.base_dir / os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises on an unknown user)
 
     def to_yaml(self) -> str:
         """Write the manifest with every default resolved. Wherever it is saved, it defines the same run."""
         spec = self.spec.resolved()
+        if self.spec.model.from_job and spec["model"]["tokenizer"] == self.spec.model.name:
+            del spec["model"]["tokenizer"]  # That name is no path, and would be wrong under another revision.
         # A literal value may be a secret, and run files are shared.
         spec["cluster"]["env"] = [entry for entry in spec["cluster"]["env"] if "value" not in entry]
-        metadata = {"name": self.name, "annotations": {BASE_DIR_ANNOTATION: str(self.base_dir)}}
+        folders = {BASE_DIR_ANNOTATION: self.base_dir, RUN_ANNOTATION: self.upstream}
+        metadata = {"name": self.name, "annotations": {key: str(path) for key, path in folders.items() if path}}
         job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
         return yaml.dump(job, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
@@ -67,8 +75,12 @@ def manifest_of(path: Path, document: dict[str, Any]) -> Manifest:
         job = parse_job(document)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    base_dir = path.absolute().parent / (job.metadata.annotations or {}).get(BASE_DIR_ANNOTATION, "")
-    return Manifest(job.metadata.name, job.spec, base_dir.resolve())
+    name, annotations = job.metadata.name, job.metadata.annotations or {}
+    if job.spec.model.from_job == name:
+        raise InputError(f"{path}: spec.model.fromJob: {name} is this job itself, which forms a cycle")
+    base_dir = (path.absolute().parent / annotations.get(BASE_DIR_ANNOTATION, "")).resolve()
+    upstream = annotations.get(RUN_ANNOTATION) if job.spec.model.from_job else None
+    return Manifest(name, job.spec, base_dir, base_dir / upstream if upstream else None)
 
 
 def parse_job(document: Any) -> FineTuneJob:

@@ -34,6 +34,17 @@ class Model(Record):
     """The claim that holds it."""
     path: str
     """Its folder, with the claim mounted at /workspace. It is the adapter's if no merged model was exported."""
+    digest: str | None = None
+    """A hash of the merged model's files, but for its card."""
+
+
+class Upstream(Record):
+    name: str
+    """The job that model.fromJob names."""
+    revision: str
+    """Its run id, and the digest of its model. As model.revision, it keeps this job on that model."""
+    claim_name: str
+    """The claim that holds that model."""
 
 
 class Failure(Record):
@@ -50,8 +61,8 @@ class Failure(Record):
 class Ending(Record):
     cause: Cause
     """Finished: the export is complete. Requested: the job was suspended, edited, prepared or preempted by Kueue, or
-    is out of time. Fatal: trying again cannot help. Fault: it may. Disruption: a pod was taken away or turned away.
-    Symptom: a pod hung or lost its peers, and none says why."""
+    is out of time, or its upstream job runs again. Fatal: trying again cannot help. Fault: it may. Disruption: a pod
+    was taken away or turned away. Symptom: a pod hung or lost its peers, and none says why."""
     reason: str
     """The cause, in one word."""
     message: str
@@ -72,8 +83,8 @@ class Child(Record):
     spec_hash: str
     """A hash of the settings that they were given."""
     export_hash: str
-    """A hash of the export section and of what selects the exported step. A job that has succeeded runs again when
-    that changes."""
+    """A hash of the export section, and of what selects and judges the exported step. A job that has succeeded runs
+    again when that changes."""
     volumes_hash: str | None = None
     """A hash of the volumes from which they read their inputs, if any. Other volumes make another run."""
     placement_hash: str | None = None
@@ -139,6 +150,10 @@ class Status(Record):
     """Failures in a row with no new checkpoint. The job fails when they exceed cluster.maxRestarts."""
     progress: Progress | None = None
     """How far the run has come."""
+    evaluations: dict[str, dict[str, float]] | None = None
+    """By split, the loss and metrics of its last evaluation. Once training has ended, those of the exported step."""
+    upstream: Upstream | None = None
+    """The export that the run starts from, under model.fromJob."""
     checkpoint: Saved | None = None
     """The newest checkpoint."""
     snapshot: Saved | None = None

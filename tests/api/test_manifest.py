@@ -82,7 +82,7 @@ def test_overrides_reach_into_lists_and_absent_sections(load):
         (JOB, "training.learningRate=.nan", "spec.training.learningRate: Input should be a finite number"),
         (JOB, "model.config={rope: {factor: null}}", "spec.model.config: Value error, factor is null"),
         (JOB, "model=gpt2", "spec.model: Input should be a mapping"),
-        (JOB, "model.name=", "spec.model.name: Field required"),
+        (JOB, "model.name=", "spec.model.name: give either name or fromJob"),
         (JOB, "data.train[0].dataset=a/b", "spec.data.train[0].path: give exactly one of path, dataset"),
         (JOB, "data.train[3].path=a", "--set data.train[3].path: the manifest has no such place"),
         (JOB, "training.maxSteps", "expected field=value"),

@@ -143,6 +143,17 @@ def test_checkpoints_stay_if_the_model_has_rotted_or_a_job_needs_them(cluster, t
     assert "job next reads from" in tune(2, "runs", "--prune", "--run", run.name, "--yes")
 
 
+def test_a_run_stays_for_a_job_that_continues_it_or_starts_from_its_model(cluster, tune, run):
+    remove, shared = ("runs", "--prune", "--run", run.name, "--yes"), {"storage": {"claimName": "job-workspace"}}
+    cluster.add_job(manifest("next", cluster=shared, training={"continueFrom": f"job/{run.name}"}), phase="Queued")
+    tune(0, "runs", "--prune", "--yes")
+    assert steps(run / "checkpoints") == [3, 4, 5]
+    assert "job next reads from" in tune(2, *remove)
+    export = {"name": "job", "revision": f"{run.name}.0123456789", "claimName": "job-workspace"}
+    cluster.add_job(manifest("next", model={"name": None, "fromJob": "job"}), phase="Running", upstream=export)
+    assert "job next reads from" in tune(2, *remove)
+
+
 def test_a_run_that_is_in_use_is_not_removed(cluster, tune, run):
     remove, before = ("runs", "job", "--prune", "--run", run.name, "--yes"), digest(run)
     for phase, words in (("Running", "has not ended"), ("Succeeded", "the status of job job names")):

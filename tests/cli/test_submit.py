@@ -249,6 +249,25 @@ def test_a_failure_at_the_last_job_undoes_them_all(cluster, submit):
     assert cluster.objects[JOBS, "old"]["spec"] == before
 
 
+def following(name, upstream):
+    return merged(job(name), {"spec": {"model": {"name": None, "fromJob": upstream}}})
+
+
+def test_the_claims_of_a_chain_are_bound_together_and_the_upstream_is_applied_first(cluster, submit):
+    on_the_hub = merged(job("sft"), {"spec": {"data": {"train": [{"dataset": "team/rows"}]}}})
+    assert "dpo is applied. It starts from the model of sft" in submit(0, following("dpo", "sft"), on_the_hub)
+    (pod,) = cluster.pods
+    claims = [volume["persistentVolumeClaim"]["claimName"] for volume in pod["spec"]["volumes"]]
+    assert claims == ["dpo-workspace", "sft-workspace"]
+    assert sorted(cluster.names("pvc")) == claims
+    assert [name for verb, kind, name in cluster.log if (verb, kind) == ("apply", JOBS)][-2:] == ["sft", "dpo"]
+
+
+def test_a_cycle_is_refused_before_anything_is_created(cluster, submit):
+    assert "cycle: a -> b -> a" in submit(2, following("a", "b"), following("b", "a"))
+    assert cluster.log == []
+
+
 def test_other_commands_need_one_job(submit, tune):
     submit(0, job("a"), job("b"))
     assert "expected one FineTuneJob, found 2" in tune(2, "validate", "job.yaml")

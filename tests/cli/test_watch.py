@@ -25,6 +25,9 @@ def status(phase, reason="", **fields):
         ("Failed", "InvalidSpec", 2),
         ("Failed", "InvalidInput", 2),
         ("Failed", "Diverged", 3),
+        ("Failed", "BelowRequirement", 4),
+        ("Pending", "UpstreamFailed", 1),
+        ("Pending", "WaitingForUpstream", None),
         ("Suspended", "Suspended", 75),
         ("Restarting", "BackOff", None),
     ],
@@ -44,6 +47,14 @@ def test_each_merge_and_restart_is_told_once():
         "Restarting: It is Starting.",
     ]
     assert list(news(now, now, 10)) == []
+
+
+def test_metrics_are_told_when_they_change():
+    before = status("Running", "Running", evaluations={"validation": {"loss": 2, "perplexity": 7.4}})
+    assert list(news(status("Running", "Running"), before, None)) == []
+    now = status("Running", "Running", evaluations={"validation": {"loss": 1, "chrf": 0.5}, "test": {"loss": 1.25}})
+    assert list(news(before, now, None)) == ["validation: loss 1.0000, chrf 0.5000", "test: loss 1.2500"]
+    assert list(news(now, now, None)) == []
 
 
 def test_an_old_failure_is_not_told_again():

@@ -40,6 +40,8 @@ tests:
       - {series: 'kubetune_job_phase{job_namespace="a", job_name="stuck", phase="Pending"}', values: 1x19 0x30}
       - {series: 'kubetune_job_phase{job_namespace="a", job_name="stuck", phase="Restarting"}', values: 0x19 1x30}
       - {series: 'kubetune_job_phase{job_namespace="a", job_name="waiting", phase="Queued"}', values: 1x50}
+      - {series: 'kubetune_job_phase{job_namespace="a", job_name="second", phase="Pending"}', values: 1x50}
+      - {series: 'kubetune_job_awaiting_upstream{job_namespace="a", job_name="second"}', values: 1x50}
       - {series: 'kubetune_job_restarts_total{job_namespace="a", job_name="flaky", reason="Crashed"}', values: 1+1x50}
       - {series: 'kubetune_job_restarts_total{job_namespace="a", job_name="calm", reason="Crashed"}', values: 9x50}
     alert_rule_test:

@@ -22,6 +22,10 @@ def _validated(task, **evaluation):
     return {"task": task, "data": {"validationFraction": 0.1}, "evaluation": evaluation}
 
 
+def _grpo(**reward):
+    return {"task": "grpo", "rewards": [{"type": "numericMatch"} | reward]}
+
+
 def _deepspeed(**settings):
     return {"runtime": {"strategy": "deepspeed", "deepspeed": settings}}
 
@@ -79,6 +83,20 @@ ACCEPTED = [
     {"model": {"quantization": "nf4", "train": ["norm"]}, "adapter": {"type": "none"}},
     {"adapter": {"type": "mora", "moraType": 4, "from": "earlier"}, "relora": {"every": 5, "moraTypes": 4}},
     {"adapter": {"type": "adalora", "adaloraInitialRank": 17, "loraPlusRatio": 2.5}},
+    {"model": {"name": None, "fromJob": "sft", "revision": "0123456789.abcdef0123"}},
+    _grpo(type="regex", name="format", pattern="^#", weight=0.5),
+    _grpo() | {"training": {"beta": 0}, "sampling": {"generations": 4, "topP": 0.9}},
+    {"training": {"beta": 0.1}, "evaluation": {"maxNewTokens": 64}},  # as the CRD of release 0.1.0 stored them
+    _validated(
+        "sft",
+        metrics=[{"type": "python", "function": "a.py:f", "timeoutSeconds": 5}],
+        metricRows=8,
+        earlyStopping={"metric": "python"},
+        require=[{"metric": "loss", "atMost": 1}],
+    ),
+    {"task": "distill", "teacher": {"name": "big"}, "training": {"onPolicyRatio": 0.5}, "sampling": {"topP": 0.5}},
+    {"task": "dpo", "training": {"preferenceLoss": "simpo", "simpoGamma": 1}},
+    {"task": "kto", "training": {"continueFrom": "earlier"}, "data": {"transform": "a.py:f"}},
     {"cluster": EVERY_CLUSTER_FIELD},
     {"cluster": BEYOND_RESTRICTED},
     {"cluster": None, "training": {"maxSteps": None}},
@@ -130,6 +148,10 @@ REFUSED = [
     ({"relora": {"every": 5, "moraTypes": 4}, "adapter": {"type": "mora", "moraType": 6}}, "spec.adapter.moraType"),
     ({"model": None}, "spec.model"),
     ({"model": {"name": ""}}, "spec.model.name"),
+    ({"model": {"name": None}}, "spec.model.name"),
+    ({"model": {"fromJob": "sft"}}, "spec.model.name"),
+    ({"model": {"name": None, "fromJob": "../sft"}}, "spec.model.fromJob"),
+    ({"model": {"name": None, "fromJob": "sft", "revision": "v2"}}, "spec.model.revision"),
     ({"task": "translate"}, "spec.task"),
     ({"suspend": "yes"}, "spec.suspend"),
     ({"training": {"learningRat": 0.1}}, "spec.training.learningRat"),
@@ -184,7 +206,28 @@ REFUSED = [
     ({"task": "dpo", "data": {"trainOnPrompt": True}}, "spec.data.trainOnPrompt"),
     ({"task": "dpo", "training": {"labelSmoothing": 0.1}}, "spec.training.labelSmoothing"),
     ({"training": {"beta": 0.5}}, "spec.training.beta"),
+    ({"task": "dpo", "training": {"beta": 0}}, "spec.training.beta"),
     ({"training": {"retainWeight": 2}}, "spec.training.retainWeight"),
+    ({"training": {"preferenceLoss": "ipo"}}, "spec.training.preferenceLoss"),
+    ({"task": "dpo", "training": {"simpoGamma": 1}}, "spec.training.simpoGamma"),
+    ({"training": {"desirableWeight": 2}}, "spec.training.desirableWeight"),
+    ({"training": {"undesirableWeight": 2}}, "spec.training.undesirableWeight"),
+    ({"training": {"divergence": "reverse"}}, "spec.training.divergence"),
+    ({"training": {"temperature": 2}}, "spec.training.temperature"),
+    ({"training": {"onPolicyRatio": 0.5}}, "spec.training.onPolicyRatio"),
+    ({"task": "grpo"}, "spec.rewards"),
+    (_grpo() | {"task": "sft"}, "spec.rewards"),
+    (_grpo(type="regex"), "spec.rewards[0].pattern"),
+    (_grpo(function="a.py:f"), "spec.rewards[0].function"),
+    (_grpo(timeoutSeconds=5), "spec.rewards[0].timeoutSeconds"),
+    (_grpo(name="loss"), "spec.rewards[0].name"),
+    ({"task": "distill"}, "spec.teacher"),
+    ({"sampling": {"topP": 0.5}}, "spec.sampling"),
+    ({"sampling": {"generations": 4}}, "spec.sampling.generations"),
+    ({"evaluation": {"metrics": [{"type": "chrf"}]}}, "spec.evaluation"),
+    (_validated("classify", metrics=[{"type": "chrf"}]), "spec.evaluation.metrics"),
+    (_validated("sft", require=[{"metric": "loss"}]), "spec.evaluation.require[0].atLeast"),
+    (_validated("sft", metricRows=8), "spec.evaluation.metricRows"),
     ({"runtime": {"deepspeed": {"stage": 3}}}, "spec.runtime.deepspeed"),
     (_deepspeed(config="ds.json", offload=True), "spec.runtime.deepspeed.config"),
     (_deepspeed(stage=3) | {"model": {"quantization": "nf4"}}, "spec.model.quantization"),

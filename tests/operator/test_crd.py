@@ -38,7 +38,7 @@ def test_every_field_is_explained(part):
 
 @pytest.mark.parametrize("changes", ACCEPTED)
 def test_accepted(changes):
-    assert parse_job(manifest(**changes)).spec.model.name == manifest(**changes)["spec"]["model"]["name"]
+    assert parse_job(manifest(**changes)).spec.model.given_name == manifest(**changes)["spec"]["model"]["name"]
 
 
 @pytest.mark.parametrize(("changes", "field"), REFUSED, ids=[field for _, field in REFUSED])

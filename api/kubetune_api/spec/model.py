@@ -1,12 +1,14 @@
 """The model to start from."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from kubetune_api.base import Location, Name, Rule, Section, refuse_nulls
+from kubetune_api.base import Location, Name, ObjectName, Rule, Section, refuse_nulls
 
 PRESETS = ("llama-250m", "llama-1b")
+_UPSTREAM_REVISION = "^(main|[0-9a-f]{10}(-[0-9a-f]{10})?([.][0-9a-f]{10})?)$"
 _TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 
 
@@ -18,10 +20,14 @@ class RopeScaling(Section):
 
 
 class ModelSpec(Section):
-    name: Location
+    given_name: Location | None = Field(default=None, alias="name")
     """A Hub id or a folder. With fromScratch also a config file, llama-250m or llama-1b."""
+    from_job: ObjectName | None = None
+    """In place of name: the model that the FineTuneJob of this name exports, in the same namespace, or under
+    runs/NAME/ on one machine. When that job has a new model, this one starts a new run."""
     revision: Name = "main"
-    """A branch, tag or commit on the Hub. It is pinned to a commit at the first start."""
+    """A branch, tag or commit on the Hub. It is pinned to a commit at the first start. With fromJob, a run id of that
+    job to stay on."""
     tokenizer: Location | None = None
     """A Hub id or a folder. Default: model.name."""
     vision_encoder: Location | None = None
@@ -57,7 +63,24 @@ class ModelSpec(Section):
 
     _refuse_nulls = field_validator("config", "image_processor")(refuse_nulls)
 
+    @property
+    def name(self) -> str:
+        """The name under which the model is located and fingerprinted. Under fromJob it is the same on any machine."""
+        return self.given_name or f"{self.from_job}/{self.revision}/model"
+
     rules = (
+        Rule(
+            "name",
+            "give either name or fromJob",
+            "has(self.name) != has(self.fromJob)",
+            lambda m: bool(m.given_name) != bool(m.from_job),
+        ),
+        Rule(
+            "revision",
+            "with fromJob, revision is a run id of that job",
+            f"!has(self.fromJob) || self.revision.matches('{_UPSTREAM_REVISION}')",
+            lambda m: not m.from_job or re.fullmatch(_UPSTREAM_REVISION, m.revision),
+        ),
         Rule(
             "specialTokens",
             f"the roles are {', '.join(_TOKEN_ROLES)}",
@@ -67,7 +90,7 @@ class ModelSpec(Section):
         Rule(
             "name",
             "llama-250m and llama-1b are configs alone: they need fromScratch and a tokenizer",
-            f"!(self.name in {list(PRESETS)}) || self.fromScratch && has(self.tokenizer)",
+            f"!has(self.name) || !(self.name in {list(PRESETS)}) || self.fromScratch && has(self.tokenizer)",
             lambda m: m.name not in PRESETS or (m.from_scratch and m.tokenizer),
         ),
         Rule(

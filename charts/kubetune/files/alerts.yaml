@@ -26,7 +26,9 @@ groups:
           summary: FineTuneJob {{ $labels.job_namespace }}/{{ $labels.job_name }} has failed. Its status says why.
 
       - alert: KubetuneJobNotStarting
-        expr: max by (job_namespace, job_name) (kubetune_job_phase{phase=~"Pending|Restarting"}) == 1
+        expr: |
+          max by (job_namespace, job_name) (kubetune_job_phase{phase=~"Pending|Restarting"}) == 1
+          unless on (job_namespace, job_name) kubetune_job_awaiting_upstream
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from kubetune.cluster.differences import as_settings, differing_fields
 from kubetune.cluster.inventory import Inventory
 from kubetune.cluster.kubectl import Kubectl
-from kubetune.cluster.screen import print_table, say
+from kubetune.cluster.screen import as_figures, print_table, say
 from kubetune.cluster.workspaces import find_workspaces, require_all_read, survey
 from kubetune_api.text import printable
 
@@ -71,10 +71,6 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def _row(run: dict[str, Any], *, with_claim: bool) -> dict[str, str]:
-    def metrics(split: str) -> str:
-        values = run["evaluations"].get(split, {})
-        return ", ".join(f"{name} {value:.4f}" for name, value in values.items() if name != "perplexity")
-
     return {
         "CLAIM": run["claim"] if with_claim else "",
         "JOB": run["job"],
@@ -82,7 +78,7 @@ def _row(run: dict[str, Any], *, with_claim: bool) -> dict[str, str]:
         "STATE": run["state"],
         "EXPORTS": ", ".join(run["exports"]),
         "SIZE": decimal(run["bytes"]),
-        "VALIDATION": metrics("validation"),
-        "TEST": metrics("test"),
+        "VALIDATION": as_figures(run["evaluations"].get("validation", {})),
+        "TEST": as_figures(run["evaluations"].get("test", {})),
         "DIFFERENCES": as_settings(run["differences"]),
     }

@@ -19,6 +19,7 @@ from kubetune_api.manifest import Manifest
 from kubetune_api.spec.cluster import WORKSPACE
 from kubetune_api.spec.tasks import IMAGE_TASKS
 from kubetune_trainer.data.readers.text_files import FilePosition, is_json_array, read_lines
+from kubetune_trainer.inputs import origin
 from kubetune_trainer.inputs.locations import OBJECT_STORES, LocalPath, matches
 from kubetune_trainer.inputs.pinning import is_a_path
 
@@ -81,7 +82,7 @@ def find_local_files(manifest: Manifest, also: Iterable[str], hashed: dict[Path,
     data_files: dict[str, Path] = {}
     others = metric_paths(manifest.spec) | ({"runtime.deepspeed.config": config} if config else {})
     for name, path in (models | data | others).items():
-        if path.startswith(OBJECT_STORES) or _is_in_the_pod(manifest, path):
+        if path.startswith(OBJECT_STORES) or name == "model.fromJob" or _is_in_the_pod(manifest, path):
             continue
         if not (files := _matching(manifest, path)):
             if (name not in models or is_a_path(name, path)) and not path.startswith("/"):
@@ -93,6 +94,12 @@ def find_local_files(manifest: Manifest, also: Iterable[str], hashed: dict[Path,
                 data_files |= {image: file for rows in files.items() for image, file in _images_of(*rows, encoding)}
         else:
             found.add(manifest, {name: path}, files)
+    if (run := manifest.spec.training.continue_from) and not _is_in_the_pod(manifest, run):
+        if manifest.locate(run).exists():
+            files = {f"{_in_an_upload(manifest, run)}/{name}": file for name, file in origin.files(manifest).items()}
+            found.add(manifest, {origin.FIELD: run}, files)
+        elif not run.startswith("/"):
+            found.absent[origin.FIELD] = run
     for path in also:
         if not (files := _matching(manifest, path)):
             raise InputError(f"--include: there is no file {manifest.locate(path)}")

@@ -1,10 +1,8 @@
 """`kubetune runs --prune`. It says what it will remove, asks, and then judges each run again before it acts."""
 
-import posixpath
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 import click
 from rich.filesize import decimal
@@ -17,9 +15,10 @@ from kubetune.cluster.volume import Volume
 from kubetune.cluster.workspaces import Workspace, find_workspaces, require_all_read, survey
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.identity import UID_LABEL, Object
-from kubetune_api.inputs import data_paths, model_names
+from kubetune_api.inputs import data_paths, in_the_pod, metric_paths, model_names
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import WORKSPACE
+from kubetune_api.upstream import run_of
 from kubetune_trainer.lifecycle.completion import wanted_exports
 
 Found = Sequence[tuple[Workspace, Inventory]]
@@ -54,6 +53,8 @@ def spare_checkpoints(run: Run, runs: Sequence[Run], jobs: Sequence[Object]) -> 
         return {}  # An edit of its export may be waiting, which only a checkpoint can serve.
     if not run.exports.keys() >= {*wanted_exports(run.spec)}:
         return {}
+    if any(_continues(spec_of(job), run.path) and not status_of(job).model for job in jobs):
+        return {}
     specs = [*(other.spec for other in runs), *map(spec_of, jobs)]
     return {
         name: size
@@ -75,8 +76,8 @@ def free_checkpoints(volume: Volume, jobs: Sequence[Object], agreed: dict[str, d
     return freed
 
 
-def check_removable(run: Run, jobs: Sequence[Object], pods: Sequence[Object]) -> None:
-    """Raise if a job needs the run. `pods` are the namespace's trainers."""
+def check_removable(run: Run, jobs: Sequence[Object], pods: Sequence[Object], others: Sequence[Object] = ()) -> None:
+    """Raise if a job needs the run. `pods` are the namespace's trainers, and `others` its jobs on any claim."""
     if run.job and run.in_progress:
         raise InputError(f"{run.path} is the current run of a job that has not ended. Suspend or delete the job first")
     if run.job and status_of(run.job).model:
@@ -92,8 +93,11 @@ def check_removable(run: Run, jobs: Sequence[Object], pods: Sequence[Object]) ->
         arguments = [word for container in pod["spec"]["containers"] for word in container.get("command", ())]
         if pod["status"]["phase"] in ("Pending", "Running") and f"{WORKSPACE}/{run.path}" in arguments:
             raise InputError(f"pod {pod['metadata']['name']} still runs {run.path}. Try again when it has ended")
-    for job in jobs:
-        if (is_active(job) or status_of(job).phase != "Succeeded") and _reads(spec_of(job), run.path):
+    for job in (*jobs, *others):
+        spec, export = spec_of(job), status_of(job).upstream
+        starts_from_it = export and f"{export.name}/{run_of(export.revision)}" == run.path
+        needs_it = starts_from_it or (job in jobs and (_reads(spec, run.path) or _continues(spec, run.path)))
+        if needs_it and (is_active(job) or status_of(job).phase != "Succeeded"):
             raise InputError(f"job {job['metadata']['name']} reads from {run.path}. Let it finish, or delete it first")
 
 
@@ -137,7 +141,7 @@ def _remove_run(found: Found, name: str | None, run_id: str, confirm: Callable[[
         choices = ", ".join(f"{run.job_name} --claim {workspace.name}" for workspace, _, run in matches)
         raise InputError(f"several jobs have a run {run_id}. Name one: {choices}")
     ((workspace, inventory, run),) = matches
-    check_removable(run, workspace.jobs, _trainers(workspace))
+    check_removable(run, workspace.jobs, _trainers(workspace), workspace.all_jobs)
     say(f"To remove from claim {workspace.name} ({decimal(run.size)}): {run.path}, which is {run.state}")
     for line in _consequences(run, inventory.runs):
         say(line)
@@ -146,7 +150,7 @@ def _remove_run(found: Found, name: str | None, run_id: str, confirm: Callable[[
         jobs = _jobs_now(workspace)
         if not (now := next((one for one in take_inventory(volume, jobs).runs if one.path == run.path), None)):
             raise KubetuneError(f"{run.path} has been removed meanwhile")
-        check_removable(now, jobs, _trainers(workspace))
+        check_removable(now, jobs, _trainers(workspace), workspace.kubectl.items(JOBS))
         left = volume.ask_about_runs("remove", run=run.path)["left"]
     print(f"Removed {run.path}")
     if left:
@@ -165,9 +169,16 @@ def _consequences(run: Run, runs: Sequence[Run]) -> Iterator[str]:
 
 def _reads(spec: Spec | None, folder: str) -> bool:
     """Return whether one of the spec's inputs lies in this folder of the volume."""
-    paths = (model_names(spec) | data_paths(spec)).values() if spec else ()
-    inputs = (PurePosixPath(posixpath.normpath(posixpath.join(WORKSPACE, path))) for path in paths)
-    return any(path.is_relative_to(f"{WORKSPACE}/{folder}") for path in inputs)
+    if spec is None:
+        return False
+    paths = model_names(spec) | data_paths(spec) | metric_paths(spec)
+    if spec.model.from_job:
+        paths["model.fromJob"] = f"{spec.model.from_job}/{run_of(spec.model.revision)}"
+    return any(in_the_pod(path).is_relative_to(in_the_pod(folder)) for path in paths.values())
+
+
+def _continues(spec: Spec | None, run: str) -> bool:
+    return bool(spec and spec.training.continue_from and in_the_pod(spec.training.continue_from) == in_the_pod(run))
 
 
 def _jobs_now(workspace: Workspace) -> list[Object]:

@@ -158,7 +158,8 @@ def _evaluations(metrics: Path) -> Iterator[dict[str, Any]]:
     with suppress(OSError), metrics.open("rb") as lines:
         for line in (line for line in lines if b'"split"' in line):
             with suppress(ValueError, AttributeError):
-                yield {name: value for name, value in json.loads(line).items() if not isinstance(value, (list, dict))}
+                values = json.loads(line).items()
+                yield {name: one for name, one in values if name == "metrics" or not isinstance(one, (list, dict))}
 
 
 def _saved(run: Path) -> list[str]:

@@ -20,6 +20,10 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)  # Looked up each time: a bar stands in for the stream.
 
 
+def as_figures(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items() if name != "perplexity")
+
+
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     """Print rows by their headings, less the columns that are empty. No cell is cut, and none is read as markup."""
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]

@@ -3,19 +3,28 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from kubetune.cluster.jobs import cluster_of, is_active, is_observed, status_of
+from kubetune.cluster.jobs import claim_of, cluster_of, is_active, is_observed, status_of
 from kubetune.cluster.kubectl import JOBS, Kubectl
 from kubetune.cluster.local_files import LocalFiles, find_local_files
 from kubetune.cluster.placement import placed
 from kubetune.cluster.screen import say
 from kubetune.cluster.transfer_pod import Access, mounted
-from kubetune_api.claims import ACCESS_ANNOTATION, access, claim_blocker, claim_name, needs_replacing, new_claim
+from kubetune_api.claims import (
+    ACCESS_ANNOTATION,
+    access,
+    claim_blocker,
+    claim_name,
+    is_placed_by_first_pod,
+    needs_replacing,
+    new_claim,
+)
 from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.identity import Identity, Object, digest
 from kubetune_api.inputs import defining_mounts
@@ -24,6 +33,7 @@ from kubetune_api.manifest import apply_override, manifest_of, read_documents
 from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import ClusterSpec
+from kubetune_api.upstream import is_unresolved
 
 _SECONDS_FOR_THE_OPERATOR = 60
 
@@ -60,6 +70,7 @@ class Submission:
         name, count = Counter(self.names).most_common(1)[0]
         if count > 1:
             raise InputError(f"{path}: {count} {KIND}s are named {name}. Give each a name of its own")
+        self._jobs = _upstream_first(path, self._jobs)
         namespaces = {body["metadata"].get("namespace") or kubectl.namespace for body in bodies}
         if len(namespaces) > 1:
             raise InputError(f"{path}: its {KIND}s must all be of one namespace")
@@ -90,7 +101,8 @@ class Submission:
                 self._apply(job, undo)
             undo.pop_all()
         for job in self._jobs:
-            say(f"{job.name} is applied. Run id: {run_id(job.spec)}")
+            waits = is_unresolved(job.spec) and f"It starts from the model of {job.spec.model.from_job}"
+            say(f"{job.name} is applied. {waits or f'Run id: {run_id(job.spec)}'}")
 
     def _create_others(self, others: list[Object], undo: ExitStack) -> None:
         for other in others:
@@ -125,6 +137,26 @@ class Submission:
 
     def _upload(self, name: str, jobs: list[_Job], image: str | None, undo: ExitStack) -> None:
         """Upload the files of the jobs that share a claim."""
+        users = self._users(name, jobs, image, undo)
+        if is_placed_by_first_pod(users[0].claim):
+            beside = sorted({claim for job in jobs for claim in self._upstream_claims(job, image, undo)} - {name})
+            users = [replace(user, beside=beside) for user in users]
+        uploads = {folder: upload for job in jobs for folder, upload in job.local.uploads.items()}
+        with mounted(self.kubectl, placed(self.kubectl, users), writable=True) as volume:
+            for folder, upload in uploads.items():
+                volume.upload_folder(folder, upload.files, upload.listing)
+
+    def _upstream_claims(self, job: _Job, image: str | None, undo: ExitStack) -> Iterator[str]:
+        """Yield the claims of the jobs that model.fromJob leads to, making those of the file's own jobs."""
+        if parent := next((other for other in self._jobs if other.name == job.spec.model.from_job), None):
+            yield (name := claim_of(parent.accepted))
+            self._users(name, [parent], image, undo)
+            yield from self._upstream_claims(parent, image, undo)
+        elif job.spec.model.from_job and (stored := self.kubectl.get(JOBS, job.spec.model.from_job)):
+            yield from [claim_of(stored)] if self.kubectl.get("pvc", claim_of(stored)) else []
+
+    def _users(self, name: str, jobs: list[_Job], image: str | None, undo: ExitStack) -> list[Access]:
+        """Make the claim of these jobs if it is due, and return how each of them mounts it."""
         claim, users = self.kubectl.get("pvc", name), []
         for job in sorted(jobs, key=lambda job: bool(job.spec.cluster.storage.claim_name)):  # Its own job makes it.
             stored = self._seen_by_the_operator(job)
@@ -139,10 +171,7 @@ class Submission:
                 raise InputError(f"{job.name}: {blocker.message}" if len(self._jobs) > 1 else blocker.message)
             assert claim
             users.append(Access(claim, cluster, image or trainers, identity))
-        uploads = {folder: upload for job in jobs for folder, upload in job.local.uploads.items()}
-        with mounted(self.kubectl, placed(self.kubectl, users), writable=True) as volume:
-            for folder, upload in uploads.items():
-                volume.upload_folder(folder, upload.files, upload.listing)
+        return users
 
     def _hold(self, job: _Job, undo: ExitStack) -> None:
         """Suspend a job that is under way, or the operator would make its claim again from the old spec.
@@ -234,6 +263,16 @@ def _read_job(
         apply_override(body, f"{name}={json.dumps(value, ensure_ascii=False)}")
     (body["metadata"].get("annotations") or {}).pop(BASE_DIR_ANNOTATION, None)
     return _Job(manifest.name, body, manifest_of(path, body).spec, local)
+
+
+def _upstream_first(path: Path, jobs: list[_Job]) -> list[_Job]:
+    """Order the jobs so that none starts from a model that a later one is about to replace."""
+    by_name = {job.name: job for job in jobs}
+    try:
+        order = TopologicalSorter({job.name: by_name.keys() & {job.spec.model.from_job} for job in jobs}).static_order()
+        return [by_name[name] for name in order] if any(job.spec.model.from_job for job in jobs) else jobs
+    except CycleError as error:
+        raise InputError(f"{path}: model.fromJob forms a cycle: {' -> '.join(reversed(error.args[1]))}") from None
 
 
 def _version_of(spec: Spec, others: list[Object]) -> dict[str, str]:

@@ -40,6 +40,8 @@ class Access:
     """The only nodes that the pod may go to. Default: those that the cluster section allows."""
     tolerations: Sequence[Object] = ()
     """Those that Kueue adds to the trainer's."""
+    beside: Sequence[str] = ()
+    """Other claims that the trainer mounts. The pod only lists them, so that the scheduler puts all in one zone."""
 
 
 @contextmanager
@@ -72,9 +74,13 @@ def pod_body(access: Access, program: str, *, writable: bool) -> Object:
         affinity[REQUIRED] = {"nodeSelectorTerms": [{"matchFields": [name]} for name in names]}
     tolerations = [*trainer_tolerations(cluster), *access.tolerations]
     source = {"claimName": claim["metadata"]["name"], "readOnly": not writable}
+    others = [
+        {"name": f"beside-{index}", "persistentVolumeClaim": {"claimName": name, "readOnly": True}}
+        for index, name in enumerate(access.beside if not is_bound(claim) else ())
+    ]
     spec = {
         "containers": [container],
-        "volumes": [{"name": "workspace", "persistentVolumeClaim": source}],
+        "volumes": [{"name": "workspace", "persistentVolumeClaim": source}, *others],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,

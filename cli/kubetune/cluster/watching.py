@@ -13,8 +13,16 @@ from rich.progress import Progress as ProgressBars
 from kubetune.cluster.differences import as_settings, differing_fields
 from kubetune.cluster.jobs import is_observed, spec_of, status_of
 from kubetune.cluster.kubectl import JOBS, Kubectl
-from kubetune.cluster.screen import bar, print_table, say
-from kubetune_api.errors import DivergedError, ExitCode, InputError, KubetuneError, UnreachableError
+from kubetune.cluster.screen import as_figures, bar, print_table, say
+from kubetune_api import upstream
+from kubetune_api.errors import (
+    BelowRequirementError,
+    DivergedError,
+    ExitCode,
+    InputError,
+    KubetuneError,
+    UnreachableError,
+)
 from kubetune_api.identity import Object
 from kubetune_api.records import Progress
 from kubetune_api.spec import Spec
@@ -27,7 +35,16 @@ _EXIT_CODES = {
     "InvalidSpec": ExitCode.BAD_INPUT,
     InputError.reason: ExitCode.BAD_INPUT,
     DivergedError.reason: ExitCode.DIVERGED,
+    BelowRequirementError.reason: ExitCode.BELOW_REQUIREMENT,
 }
+# A job that is pending for one of these reasons goes on only when somebody changes another job.
+_HELD_UP = {
+    upstream.FAILED: ExitCode.ERROR,
+    upstream.SUSPENDED: ExitCode.INTERRUPTED,
+    upstream.CYCLE: ExitCode.BAD_INPUT,
+    upstream.NO_MODEL: ExitCode.BAD_INPUT,
+}
+_LOSSES = {"loss", "perplexity"}
 
 
 def watch_jobs(kubectl: Kubectl, names: Sequence[str]) -> ExitCode:
@@ -55,7 +72,8 @@ def watch_jobs(kubectl: Kubectl, names: Sequence[str]) -> ExitCode:
         print_table([watched.row(fields) for watched, fields in zip(jobs.values(), differences, strict=True)])
     if done := [name for name in names if jobs[name].code == ExitCode.DONE]:
         say(f"To download {'one' if len(names) > 1 else 'it'}: {kubectl.advice('fetch', done[0])}")
-    codes = [watched.code for watched in jobs.values() if watched.code]
+    causes_first = sorted(jobs.values(), key=lambda watched: watched.is_held_up)
+    codes = [watched.code for watched in causes_first if watched.code]
     return min(codes, key=lambda code: code == ExitCode.INTERRUPTED, default=ExitCode.DONE)
 
 
@@ -68,6 +86,10 @@ class _Watched:
         self._status, self._is_deleted = Status(), False
         self.code: ExitCode | None = None
         self.spec: Spec | None = None
+
+    @property
+    def is_held_up(self) -> bool:
+        return _why(self._status)[0] in _HELD_UP
 
     def update(self, job: Object | None) -> None:
         """Tell what is new in a version of the job. None stands for its deletion."""
@@ -95,18 +117,23 @@ class _Watched:
     def row(self, fields: dict[str, object]) -> dict[str, str]:
         status = self._status
         loss = status.progress.eval_loss if status.progress else None
-        state = f"Failed ({_why(status)[0]})" if status.phase == "Failed" else status.phase
+        state = f"{status.phase} ({_why(status)[0]})" if status.phase in ("Failed", "Pending") else status.phase
+        metrics = (status.evaluations or {}).get("validation", {})
         return {
             "JOB": self._name,
             "RUN ID": status.run_id or "",
             "STATE": "Deleted" if self._is_deleted else state or "",
             "VALIDATION LOSS": "" if loss is None else f"{loss:.4f}",
+            "VALIDATION": as_figures({name: value for name, value in metrics.items() if name not in _LOSSES}),
+            "TEST": as_figures((status.evaluations or {}).get("test", {})),
             "DIFFERENCES": as_settings(fields),
         }
 
 
 def exit_code_of(status: Status) -> ExitCode | None:
-    """Return the exit status of a finished job, or None while it goes on."""
+    """Return the exit status of a job that has ended or cannot go on, or None while it does."""
+    if status.phase == "Pending":
+        return _HELD_UP.get(_why(status)[0])
     if status.phase == "Failed":
         return _EXIT_CODES.get(_why(status)[0], ExitCode.ERROR)
     return {"Succeeded": ExitCode.DONE, "Suspended": ExitCode.INTERRUPTED}.get(status.phase or "")
@@ -115,12 +142,15 @@ def exit_code_of(status: Status) -> ExitCode | None:
 def news(before: Status, now: Status, merge_every: int | None) -> Iterator[str]:
     """Describe what changed between two statuses. The steps of merges that fell between follow from the spec."""
     if before.run_id not in (None, now.run_id):
-        yield f"The job is now run {now.run_id}"
+        yield f"The job is now run {now.run_id}" if now.run_id else "The job will be a new run"
         before = Status()
     if merge_every and now.snapshot:
         known = before.snapshot.step if before.snapshot else 0
         for step in range(known + merge_every, now.snapshot.step + 1, merge_every)[-_MOST_MERGES:]:
             yield f"step {step}: merged the adapter"
+    for split, values in (now.evaluations or {}).items():  # The validation loss is told with the steps.
+        if values != (before.evaluations or {}).get(split) and (split == "test" or values.keys() - _LOSSES):
+            yield f"{split}: {as_figures(values)}"
     # A status keeps its last failure for ever, so only one that comes while this run is watched is news.
     if before.phase and now.restarts > before.restarts and (failure := now.last_failure):
         yield f"Restart {now.restarts}, after {failure.reason}: {failure.message}"

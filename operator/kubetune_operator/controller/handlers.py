@@ -10,13 +10,14 @@ import kopf
 
 from kubetune_api.identity import NAME_ANNOTATION, UID_LABEL
 from kubetune_api.objects import is_terminating
+from kubetune_operator.controller.dependents import Dependents
 from kubetune_operator.controller.warning_events import Warnings
 from kubetune_operator.controller.workqueue import WorkQueue
 from kubetune_operator.objects.resources import EVENTS, FINETUNEJOBS, PODS
 
 
 def registry(queue: WorkQueue, warnings: Warnings) -> kopf.OperatorRegistry:
-    handlers = kopf.OperatorRegistry()
+    handlers, dependents = kopf.OperatorRegistry(), Dependents()
     kopf.on.login(registry=handlers)(kopf.login_via_client)
 
     @kopf.on.event(FINETUNEJOBS.api_version, FINETUNEJOBS.plural, registry=handlers)
@@ -24,6 +25,8 @@ def registry(queue: WorkQueue, warnings: Warnings) -> kopf.OperatorRegistry:
         is_our_own_write = body.status.get("observedGeneration") == body.metadata.get("generation")
         if event["type"] != "MODIFIED" or not is_our_own_write or "deletionTimestamp" in body.metadata:
             queue.enqueue((body.metadata["namespace"], body.metadata["name"]))
+        for key in dependents.on_event(dict(event["object"]), is_deleted=event["type"] == "DELETED"):
+            queue.enqueue(key)
 
     @kopf.on.event(PODS.api_version, PODS.plural, registry=handlers)
     async def pod_changed(event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:

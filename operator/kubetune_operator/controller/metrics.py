@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kubetune_api.status import Phase, Status
+from kubetune_api.upstream import SUSPENDED, WAITING
 
 # Each is a series from the job's start, or increase() would miss the first restart for that reason.
 _USUAL_REASONS = (
@@ -22,7 +23,7 @@ class Metrics(Collector):
     """The series of a job come from its status, so they outlast the operator and go when the job goes."""
 
     def __init__(self) -> None:
-        self._jobs: dict[tuple[str, str], tuple[Phase | None, dict[str, int], float | None]] = {}
+        self._jobs: dict[tuple[str, str], tuple[Phase | None, dict[str, int], bool, float | None]] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -42,7 +43,8 @@ class Metrics(Collector):
     def remember(self, namespace: str, name: str, status: Status) -> None:
         zeros = dict.fromkeys(_USUAL_REASONS if status.phase in ("Pending", "Running", "Restarting") else (), 0)
         eval_loss = status.progress.eval_loss if status.progress else None
-        self._jobs[namespace, name] = (status.phase, zeros | status.restarts_by_reason, eval_loss)
+        awaits = any(condition.reason in (WAITING, SUSPENDED) for condition in status.conditions)
+        self._jobs[namespace, name] = (status.phase, zeros | status.restarts_by_reason, awaits, eval_loss)
 
     def forget(self, namespace: str, name: str) -> None:
         self._jobs.pop((namespace, name), None)
@@ -61,12 +63,21 @@ class Metrics(Collector):
             for phase in get_args(Phase):
                 each.add_metric([namespace, name, phase], int(phase == current))
         yield each
+        awaiting = GaugeMetricFamily(
+            "kubetune_job_awaiting_upstream",
+            "1 while a job waits for the one that its model.fromJob names to finish.",
+            labels=["job_namespace", "job_name"],
+        )
+        for (namespace, name), (_, _, awaits, _) in jobs.items():
+            if awaits:
+                awaiting.add_metric([namespace, name], 1)
+        yield awaiting
         restarts = CounterMetricFamily(
             "kubetune_job_restarts_total",
             "Attempts that were lost and tried again.",
             labels=["job_namespace", "job_name", "reason"],
         )
-        for (namespace, name), (_, by_reason, _) in jobs.items():
+        for (namespace, name), (_, by_reason, *_) in jobs.items():
             for reason, count in by_reason.items():
                 restarts.add_metric([namespace, name, reason], count)
         yield restarts

@@ -88,6 +88,7 @@ class Observer:
         queues, workload = (None, None) if just_runs else await self._kueue(namespace, held)
         names = [] if just_runs else sorted(filter(None, (volume.claim_name for volume in job.cluster.volumes)))
         other_claims = [await self._kube.get(CLAIMS, namespace, name) for name in names]
+        upstreams, upstream_claim = await self._upstreams(job)
         seen = Observation(
             job=job,
             backends=frozenset(backend.name for backend, listed in found.items() if listed is not None),
@@ -98,12 +99,24 @@ class Observer:
             ),
             claim=claim,
             other_claims=tuple(filter(None, other_claims)),
+            upstreams=upstreams,
+            upstream_claim=upstream_claim,
             queues=queues,
             workload=workload,
             warnings=self._warnings.follow(job.identity, uids),
             report=await self._report(job, pods),
         )
         return ObservedState(stored, seen, exact or is_new, time.monotonic())
+
+    async def _upstreams(self, job: Job) -> tuple[tuple[Job, ...], Object | None]:
+        """Read the chain of jobs that model.fromJob leads to, and the claim that holds the first one's model."""
+        namespace, chain = job.identity.namespace, [job]
+        while (name := chain[-1].from_job) and all(name != other.identity.name for other in chain):
+            if (stored := await self._kube.get(FINETUNEJOBS, namespace, name)) is None:
+                break
+            chain.append(Job.of(stored, self._defaults))
+        holder = chain[1] if chain[1:] else job.status.upstream
+        return tuple(chain[1:]), await self._kube.get(CLAIMS, namespace, holder.claim_name) if holder else None
 
     async def _kueue(self, namespace: str, held: ChildJob | None) -> tuple[frozenset[str] | None, Workload | None]:
         """Read the names of the LocalQueues, and the Workload of a child that Kueue holds."""

@@ -17,6 +17,7 @@ from kubetune_operator.decide.builder import (
 )
 from kubetune_operator.objects.backends import BACKENDS
 from kubetune_operator.objects.resources import Delete
+from kubetune_operator.observe import untrusted
 from kubetune_operator.observe.observation import INVALID
 
 _TO_FOLLOW = timedelta(seconds=3)  # A pod whose peer has failed ends by itself within this, and its log is kept.
@@ -36,8 +37,9 @@ def sync(builder: DecisionBuilder, record: Child) -> PhaseAndReason | None:
     ending = ending.model_copy(update={"reason": why.reason, "message": why.message})
     builder.set_child(ending=ending)
     for pod in builder.pods:
-        if path := failure_policy.exported(pod, builder.run_dir):
-            builder.set(model=Model(claim_name=record.claim_name, path=path))
+        if pod.exit and pod.exit.result and (path := failure_policy.exported(pod, builder.run_dir)):
+            digest = untrusted.digest(pod.exit.result.model_digest)
+            builder.set(model=Model(claim_name=record.claim_name, path=path, digest=digest))
     if _terminate(builder, record, ending):
         _conclude(builder, record, ending)
         return None
@@ -72,6 +74,9 @@ def _detect_failure(builder: DecisionBuilder, record: Child) -> Ending | None:
 def _stop_requested(builder: DecisionBuilder, record: Child) -> Ending | None:
     if isinstance(builder.spec, Spec) and builder.spec.suspend:
         return builder.ending("Requested", Reason("Suspending", "Saving a checkpoint."))
+    if builder.link.is_withdrawn or builder.has_new_upstream_model:
+        message = f"Job {builder.seen.job.from_job} may change the model that this run reads. Saving a checkpoint."
+        return builder.ending("Requested", Reason("UpstreamChanged", message))
     if builder.is_outdated(record) or _is_misplaced(builder, record):
         message = "The spec was edited. Saving a checkpoint before starting again."
         return builder.ending("Requested", Reason("Edited", message))

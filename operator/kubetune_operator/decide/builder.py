@@ -13,7 +13,8 @@ from kubetune_api.runid import step_selection
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import ClusterSpec
 from kubetune_api.status import Cause, Child, Ending, Phase
-from kubetune_operator.decide import failure_policy, presentation
+from kubetune_api.upstream import at_revision
+from kubetune_operator.decide import failure_policy, presentation, upstream
 from kubetune_operator.objects import claims, network_policy
 from kubetune_operator.objects.backends import BACKENDS, Attempt
 from kubetune_operator.objects.resources import Action
@@ -47,6 +48,9 @@ class DecisionBuilder:
         self.own = self.spec.cluster if isinstance(self.spec, Spec) else ClusterSpec()
         """The job's own cluster section, without the administrator's defaults."""
         self.status, self.image = seen.job.status, self.cluster.image or settings.trainer_image
+        self.link = upstream.follow(seen)
+        if self.link.export and isinstance(self.spec, Spec):
+            self.spec = at_revision(self.spec, self.link.export.revision)
         self.refusal = seen.refusal if seen.refusal and seen.refusal.reason != claims.OWNER_REFUSED else None
         """Why the API server would not make what an attempt needs."""
         self.events: list[Event] = []
@@ -103,6 +107,9 @@ class DecisionBuilder:
         assert self.status.child
         self.set(child=self.status.child.model_copy(update=fields))
 
+    def forget_progress(self) -> None:
+        self.set(progress=None, evaluations=None, checkpoint=None, snapshot=None)
+
     def requeue_after(self, seconds: float) -> None:
         self.requeue_seconds = min(self.requeue_seconds, seconds)
 
@@ -136,6 +143,7 @@ class DecisionBuilder:
             cluster=self.cluster,
             image=self.image,
             claim_name=record.claim_name,
+            upstream=self.link.export,
             queue=record.queue,
             prepares=bool(record.prepares),
             unmounted=self.unbound_claims if record.prepares else frozenset(),
@@ -149,7 +157,13 @@ class DecisionBuilder:
         return child.final is not None or (ended >= child.nodes and not child.replaces_failed_pods)
 
     def is_outdated(self, record: Child) -> bool:
-        return not isinstance(self.spec, Spec) or spec_hash(self.spec) != record.spec_hash
+        return not isinstance(self.spec, Spec) or spec_hash(self.spec) != record.spec_hash or self.link.is_withdrawn
+
+    @property
+    def has_new_upstream_model(self) -> bool:
+        """Whether the job that model.fromJob names has moved on from the export that the status records."""
+        before, now = self.status.upstream, self.link.export
+        return bool(before and before.name == self.seen.job.from_job and before.revision != (now and now.revision))
 
     @property
     def starting_phase(self) -> Phase:
@@ -171,12 +185,24 @@ class DecisionBuilder:
 def spec_hash(spec: Spec) -> str:
     """Hash what the pods depend on. Defaults are left out, so that an upgrade restarts nothing."""
     values = spec.model_dump(mode="json", exclude_defaults=True, exclude={"suspend"})
+    # The CRD of release 0.1.0 filled in these two, which were their defaults.
+    if spec.training.beta == spec.dependent_defaults()["training", "beta"]:
+        _drop(values, "training", "beta")
+    if spec.evaluation.max_new_tokens == 64 and not spec.scorers:
+        _drop(values, "evaluation", "maxNewTokens")
     return digest(json.dumps(values | {"cluster": _for_pods(values.get("cluster", {}))}, sort_keys=True))
 
 
 def export_hash(spec: Spec) -> str:
-    selection = step_selection(spec)
+    judging = {"require", "metrics", "metric_rows", "max_new_tokens"} if spec.scorers else {"require"}
+    selection = step_selection(spec) | spec.evaluation.model_dump(mode="json", include=judging, exclude_defaults=True)
     return digest(spec.export.model_dump_json(exclude_defaults=True) + (json.dumps(selection) if selection else ""))
+
+
+def _drop(values: dict[str, Any], section: str, field: str) -> None:
+    del values[section][field]
+    if not values[section]:
+        del values[section]
 
 
 def _for_pods(cluster: dict[str, Any]) -> dict[str, Any]:

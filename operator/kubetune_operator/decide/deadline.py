@@ -1,4 +1,4 @@
-"""cluster.activeDeadlineSeconds. Its clock runs across attempts, and stands still while the job is queued."""
+"""cluster.activeDeadlineSeconds. Its clock runs across attempts, and stops in a queue and for an upstream job."""
 
 from typing import Final
 
@@ -24,7 +24,7 @@ def reset(builder: DecisionBuilder) -> None:
 def update_clock(builder: DecisionBuilder, phase: Phase) -> None:
     if phase in ("Suspended", "Succeeded", "Failed"):
         reset(builder)
-    elif phase == "Queued":
+    elif phase == "Queued" or builder.link.wait:
         builder.set(active_since=None, active_seconds=_spent(builder))
     else:
         builder.set(active_since=builder.status.active_since or builder.now)

@@ -21,6 +21,7 @@ REJECTED: Final = "PodRejected"
 
 _SIGKILL, _SIGTERM = 137, 143
 _SYMPTOMS = (PeerLostError.reason, NcclError.reason, StalledError.reason)  # each may be a dead node's doing
+_FATAL = (ExitCode.BAD_INPUT, ExitCode.DIVERGED, ExitCode.BELOW_REQUIREMENT)
 _TOLD_TO_STOP = (None, ExitCode.INTERRUPTED, _SIGKILL, _SIGTERM)
 _REJECTIONS = re.compile(r"UnexpectedAdmissionError|OutOf\S+|NodeAffinity|NodeShutdown|\w+AffinityError")
 _Evidence = tuple[Cause, str, str]
@@ -86,7 +87,7 @@ def _classify_pod(pod: Pod, run_dir: str, now: datetime) -> Iterator[_Evidence]:
     ended, result = pod.exit, pod.exit.result if pod.exit else None
     if path := exported(pod, run_dir):
         yield "Finished", "Succeeded", f"The model is in {path}."
-    elif ended and result and ended.code in (ExitCode.BAD_INPUT, ExitCode.DIVERGED):
+    elif ended and result and ended.code in _FATAL:
         where = f"Pod {pod.name} on node {pod.node_name}: " if result.reason == GpuUnavailableError.reason else ""
         yield "Fatal", result.reason, where + result.message
     elif ended and ended.code == ExitCode.DONE and pod.node != 0:

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from kubetune_api import upstream
 from kubetune_api.claims import claim_name, needs_replacing
 from kubetune_api.errors import UnreachableError
 from kubetune_api.identity import volumes_hash
@@ -37,6 +38,8 @@ def sync_between_attempts(builder: DecisionBuilder) -> PhaseAndReason:
         return "Failed", _failure_reason(builder.status, builder.status.last_failure)
     if builder.spec.suspend:
         return "Suspended", _SUSPENDED
+    if awaited := builder.link.wait:  # A change to an upstream job triggers a reconcile.
+        return "Pending", awaited if awaited.reason == upstream.WAITING else builder.blocked_by(awaited)
     if wait := _wait(builder):
         builder.holds_child = queues.reusable_child(builder) is not None
         return builder.starting_phase, wait
@@ -70,7 +73,7 @@ def _backend(builder: DecisionBuilder) -> BackendName | None:
 
 
 def _apply_spec_edit(builder: DecisionBuilder, spec: Spec) -> None:
-    """Reset the parts of the status that an edit of the spec has made untrue."""
+    """Reset the parts of the status that an edit of the spec, or a new upstream model, has made untrue."""
     status, record = builder.status, builder.status.child
     # The record of an earlier release lacks what these hashes now cover, so they count only after an edit.
     edited = record if record and builder.is_outdated(record) else None
@@ -78,11 +81,15 @@ def _apply_spec_edit(builder: DecisionBuilder, spec: Spec) -> None:
         edited.claim_name != claim_name(builder.job, builder.cluster) or edited.volumes_hash != volumes_hash(spec)
     )
     is_edited = status.observed_generation != builder.seen.job.generation
-    if builder.plain_run_id != run_id(spec) or (moved and (is_edited or status.phase != "Failed")):
-        builder.set(run_id=run_id(spec), progress=None, checkpoint=None, snapshot=None, model=None)
-        builder.set(start_time=None, completion_time=None, failures=0)
+    current = None if upstream.is_unresolved(spec) else run_id(spec)
+    cause = f"A new model of job {spec.model.from_job}" if builder.has_new_upstream_model else "The edit"
+    builder.set(upstream=builder.link.export)
+    if builder.plain_run_id != (current or "") or (moved and (is_edited or status.phase != "Failed")):
+        builder.forget_progress()
+        builder.set(run_id=current, model=None, start_time=None, completion_time=None, failures=0)
         if status.start_time:
-            message = f"The edit makes this another run: {run_id(spec)}. Run {status.run_id} stays on its volume."
+            named = f": {current}" if current else ""
+            message = f"{cause} makes this another run{named}. Run {status.run_id} stays on its volume."
             builder.events.append(Event(Reason("NewRun", message)))
             deadline.reset(builder)
     elif status.model:
@@ -113,7 +120,7 @@ def _wait(builder: DecisionBuilder) -> Reason | None:
 
 def _start(builder: DecisionBuilder, spec: Spec, backend: BackendName) -> PhaseAndReason:
     if builder.seen.claim is None:  # what was saved has gone with the last claim
-        builder.set(progress=None, checkpoint=None, snapshot=None)
+        builder.forget_progress()
     attempt, last = builder.status.attempt + 1, queues.reusable_child(builder)
     if last:
         record = last.model_copy(update={"generation": None, "answered": False, "ending": None, "stopped": False})

@@ -7,6 +7,7 @@ from kubetune_api.records import Result, Saved
 from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_operator.decide.builder import DecisionBuilder, Event
+from kubetune_operator.observe import untrusted
 
 _MAX_MERGE_EVENTS = 20
 
@@ -21,6 +22,8 @@ def apply(builder: DecisionBuilder) -> None:
             continue
         if report.progress and report.progress.step:
             builder.set(progress=report.progress)
+        if report.evaluations:
+            builder.set(evaluations=untrusted.evaluations(report.evaluations))
         if saved := _newer(builder, report.checkpoint, builder.status.checkpoint):
             builder.set(checkpoint=saved, failures=0)
         if saved := _newer(builder, report.snapshot, builder.status.snapshot):
@@ -31,7 +34,8 @@ def apply(builder: DecisionBuilder) -> None:
 def _follow_directory(builder: DecisionBuilder, reported: str | None) -> None:
     """Adopt the run id's suffix, which the trainer adds where the usual directory is another job's."""
     if reported != builder.status.run_id and re.fullmatch(f"{builder.plain_run_id}-[0-9a-f]{{10}}", reported or ""):
-        builder.set(run_id=reported, progress=None, checkpoint=None, snapshot=None)
+        builder.set(run_id=reported)
+        builder.forget_progress()
 
 
 def _late_results(builder: DecisionBuilder) -> list[Result]:

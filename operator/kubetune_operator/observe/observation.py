@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Final, Self
 
+from kubetune_api.claims import claim_name
 from kubetune_api.defaults import Defaults
 from kubetune_api.errors import InputError
 from kubetune_api.identity import ATTEMPT_LABEL, Identity, Object
@@ -50,6 +51,15 @@ class Job:
         status = Status.model_validate(job.get("status", {}))
         generation = job["metadata"]["generation"]
         return cls(identity=Identity.of(job), generation=generation, spec=spec, cluster=cluster, status=status)
+
+    @property
+    def from_job(self) -> str | None:
+        return self.spec.model.from_job if isinstance(self.spec, Spec) else None
+
+    @property
+    def claim_name(self) -> str:
+        """The claim that holds its model, or will."""
+        return self.status.model.claim_name if self.status.model else claim_name(self.identity, self.cluster)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +209,10 @@ class Observation:
     claim: Object | None = None
     other_claims: tuple[Object, ...] = ()
     """Those of cluster.volumes that exist."""
+    upstreams: tuple[Job, ...] = ()
+    """The job that model.fromJob names, the one that it names, and so on, until one is missing or comes again."""
+    upstream_claim: Object | None = None
+    """The claim of the first of them or, if that job is gone, the one that the status remembers."""
     queues: frozenset[str] | None = None
     """The namespace's LocalQueues, or None if there is no Kueue. They are not read while the job just runs."""
     workload: Workload | None = None

@@ -1,5 +1,6 @@
 """Parses what a pod reports. It runs the user's image, and nothing that it says may break a status or leak a secret."""
 
+import math
 import re
 from typing import Final, TypeVar
 
@@ -13,6 +14,7 @@ MAX_REPORT_BYTES: Final = 16384
 MAX_MESSAGE_LENGTH: Final = 1024  # the most that an event holds
 
 _SHORTEST_SECRET = 8
+_MOST_METRICS = 48
 _R = TypeVar("_R", bound=Report)
 
 
@@ -26,6 +28,23 @@ def result(text: str | bytes) -> Result | None:
 
 def reason(word: str) -> str:
     return word if re.fullmatch("[A-Z][A-Za-z]{0,63}", word) else "Error"
+
+
+def evaluations(reported: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """Keep the finite figures that have a metric's name."""
+
+    def is_sound(name: str, value: float) -> bool:
+        return math.isfinite(value) and bool(re.fullmatch(r"[A-Za-z][-A-Za-z0-9_]{0,62}", name))
+
+    return {
+        split: dict([item for item in reported[split].items() if is_sound(*item)][:_MOST_METRICS])
+        for split in ("validation", "test")
+        if split in reported
+    }
+
+
+def digest(text: str | None) -> str | None:
+    return text if re.fullmatch("[0-9a-f]{10}", text or "") else None
 
 
 def message(text: str, cluster: ClusterSpec) -> str:

@@ -11,14 +11,17 @@ from kubetune_api.manifest import Manifest
 from kubetune_api.records import HashedFile, Inputs, RunRecord
 from kubetune_api.spec.data import Source
 from kubetune_api.spec.model import PRESETS
+from kubetune_trainer.inputs import origin, upstream
 from kubetune_trainer.inputs.image_files import current_digest
 from kubetune_trainer.inputs.locations import OBJECT_STORES, LocalPath, is_documentation, matches, samples
 from kubetune_trainer.storage.checksums import hash_files
-from kubetune_trainer.storage.rundir import IMAGES, RunDirectory, how_to_start_again
+from kubetune_trainer.storage.rundir import IMAGES, RECORD, RunDirectory, how_to_start_again
 
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja"}
 _TOKENIZER_FILES = {"merges.txt", "vocab.txt"}
 _MOST_NAMED = 5
+_MODEL_COMMITS = ("model_commit", "tokenizer_commit", "adapter_commit", "vision_encoder_commit")
+_CONTINUED = ("origin", "untrained_tokens", "reaches_experts")  # They decide which tensors a checkpoint holds.
 
 
 def on_disk(manifest: Manifest, name: str) -> Path | None:
@@ -30,8 +33,12 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
     """Resolve each Hub revision, keeping the commits of an earlier start, and fingerprint every other input."""
     from kubetune_trainer.inputs.hub import resolve_commit  # not needed to find that a run is already done
 
+    if earlier is None:
+        upstream.require_model(manifest)
     require_local(manifest)
     earlier = earlier or Inputs()
+    if manifest.spec.training.continue_from and not earlier.origin:
+        earlier = _inherited(manifest, earlier)
     model, adapter, teacher = manifest.spec.model, manifest.spec.adapter.from_, manifest.spec.teacher
     for field, path in _file_paths(manifest).items():
         if path.startswith(OBJECT_STORES) and not matches(manifest, path):
@@ -57,16 +64,30 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
         teacher_commit=teacher and commit_of("teacher.name", teacher.name, teacher.revision, earlier.teacher_commit),
         dataset_commits=dataset_commits,
         fingerprints=fingerprints(manifest),
+        **({name: getattr(earlier, name) for name in _CONTINUED} if earlier.origin else {}),
     )
+
+
+def _inherited(manifest: Manifest, own: Inputs) -> Inputs:
+    """Pin the run that training.continueFrom names, and with it the model that it stood on."""
+    record = origin.finished_record(manifest)
+    origin.require_same_parameters(manifest, record, hash_models(manifest, record))
+    inherited = {name: getattr(record, name) for name in (*_CONTINUED, *_MODEL_COMMITS)}
+    return own.model_copy(update=inherited | {"origin": origin.pin(manifest, record)})
 
 
 def require_local(manifest: Manifest) -> None:
     """Refuse a missing input that can only be a path."""
-    for field, name in model_names(manifest.spec).items():
+    for field, name in (names := model_names(manifest.spec)).items():
         if is_a_path(field, name) and not on_disk(manifest, name):
             raise InputError(f"{field}: there is no folder or file {manifest.locate(name)}")
     for field, model in (("model", manifest.spec.model), ("teacher", manifest.spec.teacher)):
-        if model and model.revision != "main" and (on_disk(manifest, model.name) or model.name in PRESETS):
+        if (
+            model
+            and f"{field}.name" in names
+            and model.revision != "main"
+            and (on_disk(manifest, model.name) or model.name in PRESETS)
+        ):
             raise InputError(f"{field}.revision applies only to a Hub id, which {model.name} is not")
     for field, path in _file_paths(manifest).items():
         if not path.startswith(OBJECT_STORES) and not matches(manifest, path):
@@ -103,7 +124,8 @@ def local_paths(manifest: Manifest) -> list[Path]:
         if not path.startswith(OBJECT_STORES)
         for file in matches(manifest, path)
     ]
-    return [*_model_paths(manifest).values(), *(file.path for file in files if isinstance(file, LocalPath))]
+    continued = [origin.directory_of(manifest) / RECORD] if manifest.spec.training.continue_from else []
+    return [*_model_paths(manifest).values(), *(file.path for file in files if isinstance(file, LocalPath)), *continued]
 
 
 def fingerprints(manifest: Manifest) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import logging
 import signal
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kubetune_api.errors import FencedError, KubetuneError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Report, Result
 from kubetune_api.runid import run_id
+from kubetune_trainer.inputs import upstream
 from kubetune_trainer.launcher import outcomes
 from kubetune_trainer.launcher.disk_full import explain_full_disk
 from kubetune_trainer.launcher.workers import STOP_SIGNALS, collector_paused, is_told_to_stop, run_workers
@@ -40,7 +42,8 @@ def launch(manifest: Manifest, directory: RunDirectory, options: Options) -> Res
             return outcomes.interrupted(Report(run_id=name + takeover.expected_suffix(directory, manifest)))
         suffix = takeover.owners_suffix(directory, manifest, options.attempt)
         directory, name = directory.with_suffix(suffix), name + suffix
-        return _attempt(manifest, directory, name, topology, options).model_copy(update={"run_id": name})
+        result = _attempt(manifest, directory, name, topology, options)
+        return outcomes.for_the_scheduler(result.model_copy(update={"run_id": name}))
     except (KubetuneError, OSError) as error:
         return explain_full_disk(outcomes.failed(Report(run_id=name), error), directory, manifest)
 
@@ -52,6 +55,8 @@ def _attempt(manifest: Manifest, directory: RunDirectory, name: str, topology: T
             return outcomes.succeeded(record.finished.report.with_nothing_trained(), {})
         if result := existing_result(directory, manifest, record.finished):
             log.info("%s is already finished", directory.root)
+            with suppress(OSError):
+                upstream.mark_as_latest(directory, manifest.name)
             return result
         log.info("Training is already finished. Checking the export")
         topology = Topology()  # One process exports, and waits for no other node.

@@ -2,13 +2,17 @@
 
 import signal
 from collections.abc import Iterable
+from pathlib import Path
 
 from kubetune_api.errors import ExitCode, KubetuneError, NcclError, PeerLostError, disk_error
 from kubetune_api.records import Progress, Report, Result
 from kubetune_api.text import fit_to_show
 from kubetune_trainer.runtime import gpu_errors
+from kubetune_trainer.storage.exports import model_digest
+from kubetune_trainer.storage.rundir import MODEL
 
-_MAX_MESSAGE_BYTES = 2000  # A termination message holds 4096.
+_TERMINATION_MESSAGE_BYTES = 4096
+_MAX_MESSAGE_BYTES = 2000
 
 
 def succeeded(report: Report, exports: dict[str, str]) -> Result:
@@ -43,6 +47,16 @@ def crashed(report: Report, exit_code: int, uncaught: str = "") -> Result:
     how = f"was killed by signal {-exit_code}" if exit_code < 0 else f"ended with status {exit_code}"
     hint = ", as happens when memory runs out" if exit_code == -signal.SIGKILL else uncaught and f": {uncaught}"
     return _result(report, ExitCode.ERROR, "Crashed", f"a training process {how}{hint}")
+
+
+def for_the_scheduler(result: Result) -> Result:
+    """Add the model's digest, and leave out the last figures of so many that a termination message would be cut."""
+    if MODEL in result.exports:
+        result = result.model_copy(update={"model_digest": model_digest(Path(result.exports[MODEL]))})
+    while len(result.to_json().encode()) > _TERMINATION_MESSAGE_BYTES and result.evaluations:
+        fewer = {split: dict([*values.items()][:-1]) for split, values in result.evaluations.items() if len(values) > 1}
+        result = result.model_copy(update={"evaluations": fewer or None})
+    return result
 
 
 def root_cause(results: Iterable[Result]) -> Result:

@@ -5,18 +5,22 @@ from kubetune_api.manifest import Manifest
 from kubetune_api.records import Finished, Result, RunRecord
 from kubetune_api.runid import run_id, step_selection
 from kubetune_api.spec import Spec
-from kubetune_trainer.inputs import pinning
+from kubetune_trainer.inputs import pinning, scorers
 from kubetune_trainer.storage import exports, metadata
 from kubetune_trainer.storage.rundir import ADAPTER, EXPORTS, MODEL, RunDirectory, read_export_record
 
 
 def finished_run(directory: RunDirectory, manifest: Manifest) -> RunRecord | None:
-    """Return the run's record, if training has ended on the step that a fresh run of this manifest would export."""
+    """Return the run's record, if it has ended on the step, and with the figures, of a fresh run of this manifest."""
     record = directory.record()
     if record is None or record.run_id != run_id(manifest.spec) or record.finished is None:
         return None
     if record.finished.selection != step_selection(manifest.spec):
         return None
+    wanted, logged = scorers.scorer_digests(manifest), record.finished.scorers
+    can_evaluate = record.finished.step in directory.checkpoint_steps()
+    if not scorers.are_among(wanted, logged) or (logged.keys() - wanted.keys() and can_evaluate):
+        return None  # It resumes at its last step, and evaluates again.
     has_exports = any(map(directory.has_export, EXPORTS))
     if not has_exports and metadata.find_corruption(directory, record.run_id, record.finished.step):
         return None  # Nothing is left of its end.
@@ -25,9 +29,11 @@ def finished_run(directory: RunDirectory, manifest: Manifest) -> RunRecord | Non
 
 
 def existing_result(directory: RunDirectory, manifest: Manifest, finished: Finished) -> Result | None:
-    """Return the earlier success, if there is nothing to export and no destination to check."""
+    """Return the earlier success, if there is nothing to export, and no requirement or destination to check."""
     spec, result = manifest.spec, directory.result()
-    if result is None or result.outcome != "Succeeded" or spec.export.uri or spec.export.hub_repo:
+    if result is None or result.outcome != "Succeeded":
+        return None
+    if spec.evaluation.require or spec.export.uri or spec.export.hub_repo:
         return None
     if result.exports.keys() != {*wanted_exports(spec)} or outdated_exports(directory, spec, finished):
         return None
@@ -58,6 +64,8 @@ def outdated_exports(directory: RunDirectory, spec: Spec, finished: Finished) ->
             fault = None
         elif name == MODEL and (listed.dtype if listed else finished.unlisted_dtype) != spec.export.dtype:
             fault = "has another export.dtype"
+        elif name == MODEL and listed and (listed.scorers or {}) != finished.scorers:
+            fault = "has a card with other metrics"
         else:
             fault = (damage := exports.find_corruption(directory / name)) and f"is damaged ({damage})"
         if fault:

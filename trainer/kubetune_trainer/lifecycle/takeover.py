@@ -11,8 +11,9 @@ from kubetune_api.environment import OWNER_VARIABLE
 from kubetune_api.errors import InputError
 from kubetune_api.job import BASE_DIR_ANNOTATION
 from kubetune_api.manifest import Manifest
+from kubetune_api.records import RunRecord
 from kubetune_api.runid import differences, run_id
-from kubetune_trainer.inputs import pinning
+from kubetune_trainer.inputs import origin, pinning
 from kubetune_trainer.storage import exports, volume
 from kubetune_trainer.storage.rundir import (
     CONTENTS,
@@ -62,6 +63,13 @@ def expected_suffix(directory: RunDirectory, manifest: Manifest) -> str:
 
 def check_claim(directory: RunDirectory, manifest: Manifest, overwrite: bool) -> None:
     """Refuse a directory in which this run would destroy the user's files or another run. It only reads."""
+    if (
+        manifest.spec.training.continue_from
+        and origin.directory_of(manifest).root.resolve() == directory.root.resolve()
+    ):
+        raise InputError(
+            f"{origin.FIELD} starts a new run, which cannot replace {directory.root}. Choose another --output"
+        )
     _refuse_foreign_files(directory, manifest)
     if not overwrite:
         _refuse_another_run(directory, manifest)
@@ -165,5 +173,13 @@ def _refuse_another_run(directory: RunDirectory, manifest: Manifest) -> None:
             fields = differences(directory.manifest().spec, manifest.spec)
         raise InputError(
             f"{directory.root} holds another run, which differs in {', '.join(fields) or 'its run id'}. "
-            "Choose another --output, or replace that run with --overwrite"
+            f"Choose another --output, or replace that run with --overwrite{_longer(directory, record, fields)}"
         )
+
+
+def _longer(directory: RunDirectory, record: RunRecord, fields: list[str]) -> str:
+    """Word the advice for one who changed the run's length."""
+    if not {"training.epochs", "training.maxSteps"} & {*fields}:
+        return ""
+    when = "" if record.finished else " once it has finished"
+    return f". To train it longer{when}, set {origin.FIELD} to {directory.root}, with another --output"

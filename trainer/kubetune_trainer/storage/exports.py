@@ -7,6 +7,7 @@ from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 
+from kubetune_api.identity import digest
 from kubetune_api.records import ExportRecord
 from kubetune_trainer.storage.atomic import sync, sync_tree
 from kubetune_trainer.storage.checksums import checksum, checksums_in
@@ -22,10 +23,19 @@ LOADED = re.compile(r".*\.(safetensors|json|jinja|py|model|tiktoken)|(merges|voc
 _WEIGHTS = re.compile(r"model\.safetensors(\.index\.json)?")
 
 
-def list_files(tmp_path: Path, run_id: str, step: int, dtype: str | None) -> None:
+def list_files(
+    tmp_path: Path, run_id: str, step: int, dtype: str | None, scorers: dict[str, str] | None = None
+) -> None:
     """Write export.json into a finished export that is not yet installed."""
-    record = ExportRecord(run_id=run_id, step=step, dtype=dtype, files=checksums_in(tmp_path))
+    record = ExportRecord(run_id=run_id, step=step, dtype=dtype, scorers=scorers, files=checksums_in(tmp_path))
     (tmp_path / EXPORT_RECORD).write_text(record.to_json(indent=2) + "\n")
+
+
+def model_digest(folder: Path) -> str | None:
+    """Hash the files that transformers may load from an export, by their checksums in export.json."""
+    if (record := read_export_record(folder)) is None:
+        return None
+    return digest(json.dumps(sorted(item for item in record.files.items() if LOADED.fullmatch(item[0]))))
 
 
 def find_corruption(folder: Path) -> str | None:

@@ -22,6 +22,10 @@ def read_snapshot_metadata(folder: Path) -> CheckpointMetadata | None:
     return _read(folder / _NAMES[SNAPSHOTS])
 
 
+def read_checkpoint_metadata(directory: RunDirectory, step: int) -> CheckpointMetadata | None:
+    return _read(_metadata_path(directory.checkpoint(step)))
+
+
 def _read(path: Path) -> CheckpointMetadata | None:
     try:
         return CheckpointMetadata.model_validate_json(path.read_bytes())
@@ -40,12 +44,12 @@ def find_corruption(directory: RunDirectory, run_id: str, step: int) -> str | No
 
 
 def snapshot_step_of(directory: RunDirectory, step: int) -> int | None:
-    metadata = _read(_metadata_path(directory.checkpoint(step)))
+    metadata = read_checkpoint_metadata(directory, step)
     return metadata.snapshot if metadata else None
 
 
 def best_step_of(directory: RunDirectory, step: int) -> int | None:
-    metadata = _read(_metadata_path(directory.checkpoint(step)))
+    metadata = read_checkpoint_metadata(directory, step)
     return metadata.best if metadata else None
 
 

@@ -3,13 +3,15 @@
 import json
 import logging
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
 from kubetune_api.errors import InputError
-from kubetune_api.records import RunRecord
+from kubetune_api.manifest import Manifest
+from kubetune_api.records import EvaluationRecord, RunRecord, parse_metrics
 from kubetune_api.runid import run_id
-from kubetune_trainer.inputs import pinning
+from kubetune_trainer.inputs import origin, pinning, scorers
 from kubetune_trainer.lifecycle.worker_config import WorkerConfig
 from kubetune_trainer.runtime.hardware import dtype_for
 from kubetune_trainer.storage.checkpoints import CheckpointManager
@@ -17,6 +19,7 @@ from kubetune_trainer.storage.metadata import find_corruption
 from kubetune_trainer.storage.rundir import (
     EXPORTS,
     IMAGES,
+    METRICS,
     RunDirectory,
     how_to_start_again,
     read_export_record,
@@ -33,7 +36,8 @@ _LIBRARIES = ("kubetune", "torch", "transformers", "tokenizers", "datasets")
 def pin_run(config: WorkerConfig, resumes: bool, device: torch.device) -> RunRecord:
     """Pin the run's inputs in its record. On a resume, refuse any that have changed."""
     manifest, earlier = config.manifest, None if config.overwrite else config.directory.record()
-    pinned, versions = pinning.pin(manifest, earlier), {name: version(name) for name in _LIBRARIES}
+    is_kept = resumes or not (manifest.spec.model.from_job or manifest.spec.training.continue_from)
+    pinned, versions = pinning.pin(manifest, earlier if is_kept else None), {name: version(name) for name in _LIBRARIES}
     model_files = pinning.hash_models(manifest, earlier)
     if not (earlier and resumes):
         dtype = dtype_for(manifest.spec, device)
@@ -72,6 +76,14 @@ def choose_checkpoint(manager: CheckpointManager, early_stopper: EarlyStopper) -
     return checkpoint, snapshot
 
 
+def check_start(config: WorkerConfig, record: RunRecord, checkpoint: int | None) -> None:
+    """Check what the chosen start rests on: the evaluations before a checkpoint, or at step 0 a continued run."""
+    if checkpoint:
+        _require_same_scoring(config.manifest, config.directory.checkpoint(checkpoint))
+    elif record.origin:
+        origin.verify(config.manifest, record.origin)
+
+
 def _refuse_training_again(directory: RunDirectory, checkpoint: int | None) -> None:
     """Refuse to take steps again that an export already has."""
     for name in filter(directory.has_export, EXPORTS):
@@ -80,6 +92,19 @@ def _refuse_training_again(directory: RunDirectory, checkpoint: int | None) -> N
             raise InputError(
                 f"{directory / name} is finished, and its checkpoint is missing or damaged, so training cannot go on. "
                 f"Undo the change to evaluation, restore the checkpoint, or {how_to_start_again()}"
+            )
+
+
+def _require_same_scoring(manifest: Manifest, checkpoint: Path) -> None:
+    """Refuse to let early stopping compare figures that other scorers gave, or that were never taken."""
+    if not (followed := scorers.followed_digests(manifest)):
+        return
+    for line in parse_metrics((checkpoint / METRICS).read_text(encoding="utf-8")):
+        if isinstance(line, EvaluationRecord) and line.step and not scorers.are_among(followed, line.scorers):
+            raise InputError(
+                f"evaluation.earlyStopping follows {', '.join(followed)}, and step {line.step} was not scored with "
+                "its present file and settings, evaluation.metricRows and evaluation.maxNewTokens. "
+                f"Undo the change, or {how_to_start_again()}"
             )
 
 

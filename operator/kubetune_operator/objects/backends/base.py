@@ -8,7 +8,7 @@ from kubetune_api.identity import ATTEMPT_LABEL, Identity, Object
 from kubetune_api.kueue import QUEUE_LABEL, QUEUE_PRIORITY_LABEL
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import ClusterSpec
-from kubetune_api.status import BackendName
+from kubetune_api.status import BackendName, Upstream
 from kubetune_operator.objects.resources import Create, Resource
 
 
@@ -23,6 +23,8 @@ class Attempt:
     """The spec's section over the administrator's defaults."""
     image: str
     claim_name: str
+    upstream: Upstream | None = None
+    """The export that model.fromJob stands for."""
     queue: str | None = None
     """With one, the child is created suspended, so that it does not jump the queue if Kueue is absent."""
     prepares: bool = False

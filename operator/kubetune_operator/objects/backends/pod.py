@@ -13,11 +13,13 @@ from kubetune_api.quantity import quantity
 from kubetune_api.records import TRAINER_PORT
 from kubetune_api.runid import run_id
 from kubetune_api.spec.cluster import GPU_RESOURCE, WORKSPACE, ClusterSpec
+from kubetune_api.upstream import RUN_ANNOTATION
 from kubetune_operator.objects import gates
 from kubetune_operator.objects.backends.base import Attempt
 from kubetune_operator.objects.backends.volumes import (
     MANIFEST_ANNOTATION,
     MANIFEST_FILE,
+    upstream_run_dir,
     volumes_and_mounts,
     writes_users_claim,
 )
@@ -173,5 +175,7 @@ def _tolerations(cluster: ClusterSpec) -> list[Object]:
 def _manifest(attempt: Attempt) -> str:
     """Serialise the job for `kubetune run`, with no defaults, so that an older trainer meets no unknown field."""
     spec = attempt.spec.model_dump(mode="json", exclude_defaults=True, exclude={"cluster", "suspend"})
-    job = FINETUNEJOBS.new({"name": attempt.job.name, "annotations": {BASE_DIR_ANNOTATION: WORKSPACE}}, spec=spec)
+    folders = {BASE_DIR_ANNOTATION: WORKSPACE, RUN_ANNOTATION: upstream_run_dir(attempt)}
+    annotations = {key: folder for key, folder in folders.items() if folder}
+    job = FINETUNEJOBS.new({"name": attempt.job.name, "annotations": annotations}, spec=spec)
     return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(job, ensure_ascii=False))

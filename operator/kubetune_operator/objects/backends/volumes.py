@@ -7,11 +7,13 @@ from typing import Final
 from kubetune_api.identity import Object
 from kubetune_api.inputs import input_mounts
 from kubetune_api.spec.cluster import WORKSPACE, Volume, VolumeMount
+from kubetune_api.upstream import run_of
 from kubetune_operator.objects.backends.base import Attempt
 
 MANIFEST_ANNOTATION: Final = "kubetune.io/manifest"
 MANIFEST_FILE: Final = PurePosixPath("/etc/kubetune/job.json")
 
+_UPSTREAM = "/mnt/kubetune-upstream"
 _CLAIM = "persistentVolumeClaim"
 
 
@@ -30,6 +32,15 @@ def writes_users_claim(attempt: Attempt, volumes: list[Object]) -> bool:
     return any(_claim_of(v) not in (None, own) and not v[_CLAIM].get("readOnly") for v in volumes)
 
 
+def upstream_run_dir(attempt: Attempt) -> str | None:
+    """Return where the pods see the run whose export model.fromJob names."""
+    if not (export := attempt.upstream):
+        return None
+    return (
+        f"{WORKSPACE if export.claim_name == attempt.claim_name else _UPSTREAM}/{export.name}/{run_of(export.revision)}"
+    )
+
+
 def _operators(attempt: Attempt) -> dict[str, Object]:
     """Build the operator's volumes, by mount path."""
     # In a file, unlike in an argument or a variable, Kubernetes does not expand $(NAME).
@@ -38,6 +49,8 @@ def _operators(attempt: Attempt) -> dict[str, Object]:
         WORKSPACE: {"name": "kubetune-workspace", _CLAIM: {"claimName": attempt.claim_name}},
         str(MANIFEST_FILE.parent): {"name": "kubetune-manifest", "downwardAPI": {"items": [manifest]}},
     }
+    if attempt.upstream and (claim := attempt.upstream.claim_name) != attempt.claim_name:
+        volumes[_UPSTREAM] = {"name": "kubetune-upstream", _CLAIM: {"claimName": claim, "readOnly": True}}
     if all(mount.mount_path.rstrip("/") != "/dev/shm" for mount in attempt.cluster.volume_mounts):
         # NCCL dies in the default 64 MiB. This one may grow to the pod's memory limit.
         volumes["/dev/shm"] = {"name": "kubetune-shm", "emptyDir": {"medium": "Memory"}}
