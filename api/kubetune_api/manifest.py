@@ -31,7 +31,7 @@ class Manifest:
     """The run directory whose export model.fromJob names, once that has been looked up."""
 
     def locate(self, path: str) -> Path:
-        if self.upstream and path == self.spec.model.name:
+        if self.upstream and self.spec.model.from_job and path == self.spec.model.name:
             return self.upstream / "model"
         return self.base_dir / os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises on an unknown user)
 

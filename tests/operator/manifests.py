@@ -215,6 +215,7 @@ REFUSED = [
     ({"training": {"divergence": "reverse"}}, "spec.training.divergence"),
     ({"training": {"temperature": 2}}, "spec.training.temperature"),
     ({"training": {"onPolicyRatio": 0.5}}, "spec.training.onPolicyRatio"),
+    ({"task": "kto", "training": {"batchSize": 1}}, "spec.training.batchSize"),
     ({"task": "grpo"}, "spec.rewards"),
     (_grpo() | {"task": "sft"}, "spec.rewards"),
     (_grpo(type="regex"), "spec.rewards[0].pattern"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from kubetune_api.errors import KubetuneError
-from kubetune_api.records import EvaluationRecord, Saved, StepRecord
+from kubetune_api.records import EvaluationRecord, Saved, StepRecord, parse_metrics
 from kubetune_api.spec.running import CheckpointSpec
 from kubetune_trainer.model.generation.sampler import StoppedError
 from kubetune_trainer.runtime.world import World
@@ -19,7 +19,7 @@ from kubetune_trainer.telemetry.events import Event, Merged, Started, StoppedEar
 from kubetune_trainer.telemetry.monitor import Monitor
 from kubetune_trainer.training.batch_loader import BatchLoader
 from kubetune_trainer.training.checkpointer import AsyncCheckpointer
-from kubetune_trainer.training.evaluation import Evaluator
+from kubetune_trainer.training.evaluation import Evaluator, SplitName
 from kubetune_trainer.training.relora import BaseWeights
 from kubetune_trainer.training.state import TrainState
 from kubetune_trainer.training.trainer import Trainer
@@ -33,6 +33,8 @@ class TrainLoop:
     loader: BatchLoader
     trainer: Trainer
     evaluator: Evaluator
+    scorers: dict[str, str]
+    """The digest of each scorer that the evaluator uses, by name."""
     state: TrainState
     base_weights: BaseWeights
     directory: RunDirectory
@@ -121,7 +123,7 @@ class TrainLoop:
         is_due = stopper.evaluation_is_due(step) if step else self.evaluator.before_training
         if is_due and "validation" in self.evaluator.rows and not self.state.history.evaluated:
             with suppress(StoppedError):
-                self._record(stopper.update(self.evaluator.run(self.trainer, step, "validation", self._should_stop)))
+                self._record(stopper.update(self._evaluate(step, "validation")))
             if stopper.should_stop:
                 self._emit(StoppedEarly(step))
         self._save_if_due(step, self._is_last(step) or stopper.best_step == step or bool(every and step % every == 0))
@@ -143,15 +145,30 @@ class TrainLoop:
             self._emit(saved)
 
     def _test(self, step: int) -> int:
-        """Evaluate the model of `step` on the test split. No checkpoint holds the result; a resume redoes it."""
+        """Evaluate the model of `step` on the test split, and again on validation if the scorers have changed since.
+
+        No checkpoint holds the results; a resume redoes them.
+        """
         is_earlier = step != self.state.history.step
         if is_earlier:
             log.info("The best evaluation was that of step %d, so that is the model", step)
-        if "test" in self.evaluator.rows:
-            if is_earlier:
-                self._load_weights(step)
-            self._record(self.evaluator.run(self.trainer, step, "test", self._should_stop))
+        due: dict[SplitName, bool] = {
+            "validation": self._had_other_scorers(step),
+            "test": "test" in self.evaluator.rows,
+        }
+        if is_earlier and any(due.values()):
+            self._load_weights(step)
+        for split in (split for split in due if due[split]):
+            self._record(self._evaluate(step, split))
         return step
+
+    def _evaluate(self, step: int, split: SplitName) -> EvaluationRecord:
+        record = self.evaluator.run(self.trainer, step, split, self._should_stop)
+        return record.model_copy(update={"scorers": self.scorers or None})
+
+    def _had_other_scorers(self, step: int) -> bool:
+        evaluations = (line for line in parse_metrics(self.state.history.text()) if isinstance(line, EvaluationRecord))
+        return any(line.step == step and (line.scorers or {}) != self.scorers for line in evaluations)
 
     def _load_weights(self, step: int) -> None:
         folder = wait_until_visible(self.directory.checkpoint(step))

@@ -23,6 +23,7 @@ from kubetune_trainer.data.sampling.stream import Stream
 from kubetune_trainer.export.gate import check_requirements
 from kubetune_trainer.export.run import export_run
 from kubetune_trainer.export.upload import check_destinations, upload
+from kubetune_trainer.inputs.scorers import scorer_digests
 from kubetune_trainer.lifecycle import takeover
 from kubetune_trainer.lifecycle.worker_config import WorkerConfig
 from kubetune_trainer.loop import TrainLoop
@@ -201,6 +202,7 @@ def _check(config: WorkerConfig, world: World) -> _Checked:
         lambda: (None, None) if config.overwrite else resume.choose_checkpoint(manager, _early_stopper(spec, loader)),
         tuple[int | None, int | None],
     )
+    world.on_rank0(lambda: resume.check_start(config, record, checkpoint))
     if checkpoint is None:
         loader.check()
     if not resumes:
@@ -267,6 +269,7 @@ def _assemble(
         loader=run.loader,
         trainer=trainer,
         evaluator=run.evaluator,
+        scorers=scorer_digests(config.manifest),
         state=TrainState(trainer.strategy, History(run.loader.total), _early_stopper(spec, run.loader), stateful),
         base_weights=loaded.base_weights,
         directory=directory,
@@ -290,7 +293,9 @@ def _run(config: WorkerConfig, run: _Checked, loop: TrainLoop) -> RunRecord | No
         monitor.close()
         monitor.report = monitor.report.of_step(step, parse_metrics(loop.state.history.text()))
         report = monitor.report.model_copy(update={"resumed_step": None})
-        finished = Finished(step=step, selection=step_selection(config.manifest.spec), report=report)
+        finished = Finished(
+            step=step, selection=step_selection(config.manifest.spec), scorers=loop.scorers, report=report
+        )
         record = run.record.model_copy(update={"finished": finished})
         # A node that has succeeded is not started again. So all wait for this, after which node 0 can export alone.
         world.on_rank0(lambda: _write_record(config, record))
