@@ -60,6 +60,12 @@ def with_untrained_markers(base: ModelSource, splits: Splits, world: World) -> M
     if not (tokens := world.broadcast_from_rank0(lambda: _untrained_markers(base, splits), list[int])):
         return base
     names = ", ".join(map(repr, base.tokenizer.convert_ids_to_tokens(tokens[:8])))
+    if base.inputs.origin:  # Its tensors are those of the run that it continues.
+        if not {*tokens} <= {*base.inputs.untrained_tokens}:
+            log.warning(
+                "The base never trained these markers, and a continued run cannot begin to train more: %s", names
+            )
+        return base
     log.info("The base never trained %d of the markers in the rows, so their embeddings train: %s", len(tokens), names)
     inputs = base.inputs.model_copy(update={"untrained_tokens": tokens})
     return TASKS[base.manifest.spec.task].open_model(base.manifest, inputs)
