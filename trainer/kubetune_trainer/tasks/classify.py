@@ -51,6 +51,10 @@ class TextEncoder(Encoder):
 def count_labels(manifest: Manifest, inputs: Inputs, encoder: Encoder, splits: Splits) -> dict[str, int]:
     """Count the training rows of each label, in sorted order, and refuse any other label in the held-out rows."""
     labels = inputs.labels or dict(sorted(splits.count_groups().items()))
+    if inputs.origin and (known := inputs.origin.labels):
+        if added := sorted(labels.keys() - {*known}):
+            raise InputError(f"training.continueFrom: that run's classifier has no label {added[0]!r}")
+        labels = {label: labels.get(label, 0) for label in known}
     if not 2 <= len(labels) <= MAX_LABELS:
         raise InputError(f"data.train has {len(labels):,} distinct labels; a classifier needs 2 to {MAX_LABELS:,}")
     for split, rows in {"validation": splits.validation, "test": splits.test}.items():
