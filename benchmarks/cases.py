@@ -27,6 +27,8 @@ class Case:
     peers: dict[str, Peer]
     variants: tuple[str, ...] = ()
     """kubetune also takes a turn with each of these given to `--set`."""
+    model: str | None = None
+    """The random model that it trains, whichever the others do."""
 
 
 def tuned_peers(rows: int, native_weights: bool = True, **settings: Any) -> dict[str, Peer]:
@@ -44,6 +46,10 @@ def cases(gpu: bool) -> dict[str, Case]:
 
     packed = best(2, padding_free=True)
     others = {"defaults": Peer(native_weights=False), "leanest": Peer({"per_device_train_batch_size": 1})}
+    # peft builds every expert's whole matrix and its gradient in each pass, so it gains most from few passes.
+    on_experts = best(16, padding_free=True)
+    if not gpu:
+        on_experts["best, 8 rows at a time"] = tuned_peers(8, padding_free=True)["trl"]
     blocks = {"train": [{"path": "shakespeare.txt"}], "maxLength": 256}
     return {
         "lora": Case({"data": GSM8K}, packed | others),
@@ -56,4 +62,5 @@ def cases(gpu: bool) -> dict[str, Case]:
         "pretrain": Case({"task": "pretrain", "data": blocks, "adapter": {"type": "none"}}, best(2, False)),
         "mora": Case({"data": GSM8K, "adapter": {"type": "mora"}}, {}, ("adapter.type=lora",)),
         "dora": Case({"data": GSM8K, "adapter": {"type": "dora"}}, packed),
+        "experts": Case({"data": GSM8K}, on_experts | others, model="mixture"),
     }

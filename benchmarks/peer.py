@@ -46,7 +46,10 @@ def load_model() -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=ORDERS["device"], **options)
     if adapter["type"] == "none":
         return model
-    return peft.get_peft_model(model, peft.LoraConfig(**lora, target_modules="all-linear", task_type="CAUSAL_LM"))
+    targets = {"target_modules": "all-linear"}
+    if stacks := [name for name, weight in model.named_parameters() if weight.ndim == 3]:  # That would take the router.
+        targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": stacks}
+    return peft.get_peft_model(model, peft.LoraConfig(**lora, **targets, task_type="CAUSAL_LM"))
 
 
 def as_pair(row: dict[str, Any]) -> dict[str, list[int]]:

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from benchmarks.cases import Case, cases
 from benchmarks.contest import DEVICE, DTYPE, GPU, UNTIMED_STEPS, Contest, Turn, device_name, peak_flops
 from benchmarks.measuring import MODEL
-from benchmarks.shapes import SHAPES, save_random_model
+from benchmarks.shapes import MIXTURE, SHAPES, save_random_model
 
 OURS = "kubetune"
 Speeds = dict[str, list[float]]
@@ -33,6 +33,15 @@ def spec_of(case: Case, model: str, data: Path) -> dict[str, Any]:
         "model": {"name": model} | case.spec.get("model", {}),
         "data": case.spec["data"] | {"train": sources},
     }
+
+
+def cases_by_model(chosen: list[str], models: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in chosen or cases(GPU):
+        for model in [own] if (own := cases(GPU)[name].model) else models:
+            if chosen or model != "8b" or name not in ("full", "pretrain"):
+                found.setdefault(model, []).append(name)
+    return found
 
 
 def entrants_of(case: Case, contest: Contest, only_tuned: bool) -> dict[str, Callable[[], Turn]]:
@@ -122,14 +131,14 @@ def main(
     print("| Case | Trainer | Tokens/s | Ratio | MFU | Peak | First step | Whole | First loss |")
     print("|---" * 9 + "|", flush=True)
     speeds = {}
-    for model in models:
+    for model, names in cases_by_model(chosen, models).items():
         with tempfile.TemporaryDirectory() as folder:
             location = model
-            if shape := SHAPES.get(model):
+            if shape := (SHAPES | {"mixture": MIXTURE}).get(model):
                 location = save_random_model(Path(folder, model), shape, AutoTokenizer.from_pretrained(MODEL), DEVICE)
-            for name in chosen or [name for name in cases(GPU) if model != "8b" or name not in ("full", "pretrain")]:
-                end = math.inf if minutes is None else time.monotonic() + 60 * minutes
-                title, case = f"{name}, {model}" if len(models) > 1 else name, cases(GPU)[name]
+            for name in names:
+                end, case = math.inf if minutes is None else time.monotonic() + 60 * minutes, cases(GPU)[name]
+                title = f"{name}, {model}" if len(models) > 1 and not case.model else name
                 contest = Contest(Path(folder), spec_of(case, location, data), **sizes)
                 speeds[title] = compete(title, contest, entrants_of(case, contest, best), rounds, end)
                 draw(speeds, plot)
