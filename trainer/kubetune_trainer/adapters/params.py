@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from kubetune_api.errors import InputError
+from kubetune_api.records import Origin
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters import selection
 from kubetune_trainer.adapters.kinds import KINDS, ON_EXPERTS, adapt
@@ -68,7 +69,7 @@ class TrainableParams:
         usual = set(body.modules()) - routers
         self.layers = self._build_layers({name: modules[name] for name in modules if name in self._used}, usual)
         self.new_rows = new_rows_for(model, sorted({*base.new_ids, *base.inputs.untrained_tokens}))
-        self._enter_cycle(self._merges_in(snapshot))
+        self._enter_cycle(self._merges_in(snapshot, base.inputs.origin))
         for name, layer in self.layers.items():
             layer.rounding = partial(self._rounded, name)
 
@@ -78,8 +79,10 @@ class TrainableParams:
         if not self.trained():
             raise InputError("model.freeze leaves nothing to train")
 
-    def _merges_in(self, snapshot: int | None) -> int:
-        return (snapshot or 0) // self._spec.relora.every if self._spec.relora else 0
+    def _merges_in(self, snapshot: int | None, origin: Origin | None) -> int:
+        if snapshot is None:
+            return 0
+        return (origin.merges if origin else 0) + (snapshot // self._spec.relora.every if self._spec.relora else 0)
 
     def _build_layers(self, used: dict[str, nn.Module], usual: set[nn.Module]) -> dict[str, AdaptedLinear]:
         if self._spec.adapter_type == "none":
