@@ -13,6 +13,7 @@ from kubetune_api.records import AdapterRecord
 from kubetune_trainer.adapters.kinds import adapt
 from kubetune_trainer.adapters.stored import ADAPTER_RECORD, StoredAdapter
 from kubetune_trainer.model.variants.classifier import classifier_settings
+from kubetune_trainer.model.weights.balancing import switch_balancing
 from kubetune_trainer.model.weights.config import generating_class
 from kubetune_trainer.model.weights.experts import expert_stacks, router_modules
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of, set_matrix
@@ -91,6 +92,7 @@ def _named_base(folder: Path, stored: StoredAdapter, trust_remote_code: bool) ->
 def _load_model(location: Path | str, labels: list[str] | None, **options: Any) -> Any:
     """Load a model as the class that it was saved from, or as a classifier of these labels."""
     config = AutoConfig.from_pretrained(location, **options)
+    switch_balancing(config, on=False)
     if labels:
         config.update(classifier_settings(labels))
     classifies = labels or any(name.endswith("ForSequenceClassification") for name in config.architectures or ())

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from kubetune_trainer.data.rows import Row, sequences_of
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.dropout import uncompiled
-from kubetune_trainer.model.weights.balancing import balancing_coefficient, router_outputs
+from kubetune_trainer.model.weights.balancing import balancing_coefficient, router_outputs, switch_balancing
 from kubetune_trainer.model.weights.experts import fused_experts, stacks_of
 from kubetune_trainer.runtime.device import to_device
 
@@ -53,9 +53,7 @@ class Routing:
             block.register_forward_pre_hook(partial(self._note_choices, number), with_kwargs=True)
         for router, index in router_outputs(model).items() if self.coefficient else ():
             router.register_forward_hook(partial(self._note_logits, index))
-        for config in (model.config, settings):
-            if getattr(config, "output_router_logits", False):
-                config.output_router_logits = False  # The model would take its own loss, over all rows at once.
+        switch_balancing(model.config, on=False)
 
     def begin_step(self) -> None:
         if self._counts or self.coefficient:

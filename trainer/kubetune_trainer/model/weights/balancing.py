@@ -10,6 +10,7 @@ from kubetune_api.spec.model import ModelSpec
 
 _SWITCH = "output_router_logits"
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
+BALANCING_SETTINGS = (_SWITCH, *_COEFFICIENTS)
 _NOT_COMPUTED = ("router_z_loss_coef", "aux_loss_alpha")
 
 
@@ -18,12 +19,19 @@ def balancing_coefficient(settings: Any) -> float:
     return (_coefficient(settings) or 0.0) if getattr(settings, _SWITCH, False) else 0.0
 
 
+def switch_balancing(config: Any, on: bool) -> None:
+    """While it is on, a model takes the loss in every pass, over all rows at once, and fails to generate."""
+    for part in (config, config.get_text_config()):
+        if hasattr(part, _SWITCH):
+            setattr(part, _SWITCH, on)
+
+
 def refuse_idle_router_settings(spec: ModelSpec, config: Any) -> None:
     """Refuse a setting of the router's loss in model.config that would have no effect."""
     settings = config.get_text_config()
     for name, value in leaves(spec.config, "model.config"):
         key = name.rpartition(".")[2]
-        if value and (key in _NOT_COMPUTED or (key in (_SWITCH, *_COEFFICIENTS) and _coefficient(settings) is None)):
+        if value and (key in _NOT_COMPUTED or (key in BALANCING_SETTINGS and _coefficient(settings) is None)):
             raise InputError(f"{name}: transformers defines no such loss for this model, so this would have no effect")
         if value and key in _COEFFICIENTS and not getattr(settings, _SWITCH, False):
             raise InputError(f"{name} has no effect unless {_SWITCH} is true. Set that beside it")
