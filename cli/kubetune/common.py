@@ -8,24 +8,32 @@ import click
 if TYPE_CHECKING:
     from kubetune_api.manifest import Manifest
 
+_RUNS = Path("runs")
+
 JOB = click.argument("job", type=click.Path(path_type=Path))
 SET = click.option(
     "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Change a field, such as training.maxSteps=5."
 )
 
 
+def load_job(path: Path, overrides: tuple[str, ...] = ()) -> "Manifest":
+    """Load a manifest, and look up the run that its model.fromJob stands for."""
+    from kubetune_api.manifest import load_manifest
+    from kubetune_trainer.inputs.upstream import resolve
+
+    return resolve(load_manifest(path, overrides), _RUNS)
+
+
 def usual_directory(manifest: "Manifest") -> Path:
     from kubetune_api.runid import run_id
 
-    return Path("runs", manifest.name, run_id(manifest.spec))
+    return _RUNS / manifest.name / run_id(manifest.spec)
 
 
 def find_run(path: Path) -> Path:
     """Resolve a run directory. A manifest stands for its run, and runs/NAME for the only run in it."""
-    from kubetune_api.manifest import load_manifest
-
     if path.is_file():
-        return path.parent if path.with_name("run.json").exists() else usual_directory(load_manifest(path))
+        return path.parent if path.with_name("run.json").exists() else usual_directory(load_job(path))
     inside = list(path.glob("*/run.json"))
     return inside[0].parent if len(inside) == 1 and not any(path.glob("*.json")) else path
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 import click
 
-from kubetune.common import JOB, SET, find_run, load_trainer, usual_directory
+from kubetune.common import JOB, SET, find_run, load_job, load_trainer, usual_directory
 
 if TYPE_CHECKING:
     from kubetune_api.manifest import Manifest
@@ -108,7 +108,6 @@ def _exit_with_result(
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # Held until the launcher can answer it.
     load_trainer()
     from kubetune_api.errors import KubetuneError
-    from kubetune_api.manifest import load_manifest
     from kubetune_api.records import Report
     from kubetune_api.runid import run_id
     from kubetune_trainer.launcher import outcomes
@@ -116,7 +115,7 @@ def _exit_with_result(
 
     report = Report()
     try:
-        manifest = load_manifest(job, overrides)
+        manifest = load_job(job, overrides)
         report = Report(run_id=run_id(manifest.spec))
         directory = RunDirectory((output or usual_directory(manifest)).absolute())
         result = work(manifest, directory)
@@ -140,9 +139,11 @@ def validate(job: Path, overrides: tuple[str, ...]) -> None:
     """Check a manifest, with no torch and no network."""
     from kubetune_api.manifest import load_manifest
     from kubetune_api.runid import run_id
+    from kubetune_api.upstream import is_unresolved
 
     manifest = load_manifest(job, overrides)
-    click.echo(f"{manifest.name} is valid. Run id: {run_id(manifest.spec)}")
+    follows = is_unresolved(manifest.spec) and f"Its run id follows from the model of {manifest.spec.model.from_job}"
+    click.echo(f"{manifest.name} is valid. {follows or f'Run id: {run_id(manifest.spec)}'}")
 
 
 @click.command()
@@ -152,9 +153,7 @@ def validate(job: Path, overrides: tuple[str, ...]) -> None:
 @SET
 def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ...]) -> None:
     """Show training rows as the model sees them, in file order."""
-    from kubetune_api.manifest import load_manifest
-
-    manifest = load_manifest(job, overrides)
+    manifest = load_job(job, overrides)
     load_trainer()
     from kubetune_trainer.commands.preview import Preview
 
@@ -178,9 +177,7 @@ def preview(job: Path, rows: int | None, as_json: bool, overrides: tuple[str, ..
 @SET
 def plan(job: Path, processes: int | None, gpu_memory: float | None, as_json: bool, overrides: tuple[str, ...]) -> None:
     """Show steps, parameters, memory and disk, loading no weights."""
-    from kubetune_api.manifest import load_manifest
-
-    manifest = load_manifest(job, overrides)
+    manifest = load_job(job, overrides)
     load_trainer()
     from kubetune_trainer.commands.plan import Plan, Target
 
