@@ -12,6 +12,7 @@ from rich.text import Text
 from kubetune_api.manifest import Manifest
 from kubetune_api.spec.data import SPLITS
 from kubetune_api.text import printable
+from kubetune_trainer.data.formats.columns import DESIRABLE, UNDESIRABLE
 from kubetune_trainer.data.rows import FORGET, IGNORE_INDEX, RETAIN, Row, Rows
 from kubetune_trainer.data.sampling.steps import StepPlan
 from kubetune_trainer.data.sampling.stream import Stream
@@ -38,7 +39,8 @@ class Preview:
                     "rejected": rejected and _tokens(rejected),
                     "images": len((chosen or rejected).images) or None,
                     "label": row.group if self._task.classifies else None,
-                    "forget": {FORGET: True, RETAIN: False}.get(self._forget_or_retain(row)),
+                    "forget": {FORGET: True, RETAIN: False}.get(self._kind(row)),
+                    "desirable": {DESIRABLE: True, UNDESIRABLE: False}.get(self._kind(row)),
                 }
                 known = {name: value for name, value in extras.items() if value is not None}
                 yield json.dumps({"row": number} | _tokens(chosen) | known)
@@ -49,9 +51,7 @@ class Preview:
         if not classifies:
             console.print(f"Template: {base.template.name}. Trained tokens stand between ⟦ and ⟧.")
         for number, row in enumerate(self._rows(limit), 1):
-            target = (
-                [f"label {row.group!r}"] if classifies else [f"{row.supervised} trained", self._forget_or_retain(row)]
-            )
+            target = [f"label {row.group!r}"] if classifies else [f"{row.supervised} trained", self._kind(row)]
             facts = [f"{row.length} tokens", *target]
             console.print(f"\nRow {number}: {', '.join(filter(None, facts))}", style="bold")
             for side in row.sides:
@@ -72,9 +72,9 @@ class Preview:
             plan = StepPlan(len(self._splits.train), self._spec.training, self._spec.data.shuffle)
             console.print(f"steps: {plan.total:,} in all, {plan.per_epoch:,} to an epoch")
 
-    def _forget_or_retain(self, row: Row) -> str:
-        """Return an unlearning row's group. One that names none is to be forgotten."""
-        return row.group or FORGET if self._task.forgets else ""
+    def _kind(self, row: Row) -> str:
+        """Return a row's group, unless that is a class. An unlearning row that names none is to be forgotten."""
+        return "" if self._task.classifies else row.group or FORGET * self._task.forgets
 
     def _rows(self, limit: int | None) -> Iterator[Row]:
         if isinstance(train := self._splits.train, Stream):
