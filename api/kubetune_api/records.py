@@ -158,6 +158,8 @@ class RunRecord(Inputs):
     versions: dict[str, str]
     reaches_experts: bool = False
     """Release 0.1.0 left them alone, and did not write this."""
+    changed_defaults: list[str] | None = None
+    """The fields of `training` that took another default than the run id stands for. Release 0.1.0 wrote none."""
     model_files: dict[str, HashedFile] = {}
     """Each file of a local model, by its path from the manifest."""
     finished: Finished | None = None

@@ -127,7 +127,7 @@ def prepare_run(config: WorkerConfig, download: bool) -> None:
     if classifies:
         preflight.check_trained_layers(base)
     Evaluator(base, splits)  # It refuses settings that the rows cannot meet.
-    batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world).check()
+    batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world, spec.least_steps).check()
     if download:
         _download(base)
         cpu = hardware.Hardware.here(world.device, 1, 1)  # What the volume holds does not depend on the devices.
@@ -196,7 +196,7 @@ def _check(config: WorkerConfig, world: World) -> _Checked:
     world.on_rank0(lambda: check_destinations(spec.export))
 
     manager = CheckpointManager(directory, config.staging, record.run_id, spec.checkpoint.keep)
-    loader = batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world)
+    loader = batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world, spec.least_steps)
     evaluator = Evaluator(base, splits)
     checkpoint, snapshot = world.broadcast_from_rank0(
         lambda: (None, None) if config.overwrite else resume.choose_checkpoint(manager, _early_stopper(spec, loader)),

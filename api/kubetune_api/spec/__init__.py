@@ -22,6 +22,8 @@ from kubetune_api.spec.training import TrainingSpec
 
 DEFINING_SECTIONS = ("task", "model", "adapter", "relora", "data", "training", "rewards", "sampling", "teacher")
 
+CLASSIFIER_STEPS = 200
+_CLASSIFIER_RATE = 1e-3
 _SECRET_IN_URL = re.compile(r"[a-z][a-z0-9+]*://([^/]*@|.*\?[\w-]+=)", re.IGNORECASE)
 
 
@@ -114,10 +116,14 @@ class Spec(Section):
         return "none" if self.model.from_scratch and not self.relora else "lora"
 
     def dependent_defaults(self) -> dict[tuple[str, str], Any]:
-        """Return the defaults that follow from other fields, by section and field."""
+        """Return the defaults that follow from other fields, by section and field. The run id leaves these values out.
+
+        So none of them may ever change. `changed_defaults` names those in whose place a run now takes another.
+        """
         defaults: dict[tuple[str, str], Any] = {
             ("model", "tokenizer"): self.model.name,
             ("adapter", "type"): self._default_adapter_type,
+            ("training", "epochs"): 1.0,
             ("training", "learningRate"): 2e-5 if self.adapter_type == "none" else 2e-4,
         }
         defaults["training", "beta"] = 2 if self.training.preference_loss == "simpo" else 0.1
@@ -132,13 +138,46 @@ class Spec(Section):
             defaults["relora", "warmupSteps"] = self.relora.every // 10
         return defaults
 
+    @property
+    def changed_defaults(self) -> list[str]:
+        """The fields of `training` whose default is not the released one, which is too little for a classifier's head.
+
+        A job that gives its rate has chosen it for a length, and so keeps both.
+        """
+        training = self.training
+        if self.task != "classify" or training.learning_rate is not None:
+            return []
+        is_changed = {
+            "epochs": not (training.epochs or training.max_steps),
+            "learningRate": self.adapter_type != "none",
+        }
+        return [field for field in is_changed if is_changed[field]]
+
+    @property
+    def least_steps(self) -> int:
+        """The steps for which small data is repeated where training.epochs is not given."""
+        return CLASSIFIER_STEPS if "epochs" in self.changed_defaults else 0
+
+    def with_released_defaults(self) -> Self:
+        """Return the spec that trains as this one did under release 0.1.0. It has the same run id."""
+        defaults, training = self.dependent_defaults(), self.training
+        given = {
+            "epochs": training.epochs or defaults["training", "epochs"],
+            "learning_rate": training.learning_rate or defaults["training", "learningRate"],
+        }
+        return self.model_copy(update={"training": training.model_copy(update=given)})
+
     def resolved(self) -> dict[str, Any]:
-        """Return the spec with every default spelled out."""
+        """Return the spec with every default spelled out, but for those that would then define another run."""
         values = self.to_dict()
+        left_out = {("training", field) for field in ("learningRate", *self.changed_defaults) if self.changed_defaults}
         for (section, field), default in self.dependent_defaults().items():
-            values[section].setdefault(field, default)
+            if (section, field) not in left_out:
+                values[section].setdefault(field, default)
         return values
 
     def value(self, section: str, field: str) -> Any:
-        """Return a field whose default follows from other fields."""
-        return self.resolved()[section].get(field)
+        """Return a field whose default follows from other fields. One that follows from the data is None."""
+        if section == "training" and field in self.changed_defaults:
+            return _CLASSIFIER_RATE if field == "learningRate" else None
+        return self.to_dict()[section].get(field, self.dependent_defaults().get((section, field)))

@@ -30,14 +30,16 @@ ClassWeights = Annotated[
 
 
 class TrainingSpec(Section):
-    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1
-    """Passes over the data. An epoch's last step may be smaller; no row is dropped or repeated."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Passes over the data. An epoch's last step may be smaller; no row is dropped or repeated. Default: 1, but under
+    classify with no learningRate as many as give 200 steps, up to 20."""
     max_steps: Count | None = None
     """The number of optimizer steps. It wins over epochs."""
     batch_size: Count = 16
     """The global batch size: rows per optimizer step, over all ranks together. Under grpo it counts prompts."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without; under grpo a tenth of that."""
+    """The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without; under grpo a tenth of that, and under
+    classify 1e-3 with an adapter."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     min_learning_rate_ratio: Annotated[float, Field(ge=0, le=1)] = 0

@@ -1241,7 +1241,6 @@ spec:
                   message: betas and epsilon do not apply to sgd
                   fieldPath: .optimizer
                 default:
-                  epochs: 1.0
                   batchSize: 16
                   schedule: cosine
                   minLearningRateRatio: 0.0
@@ -1265,12 +1264,12 @@ spec:
                   seed: 42
                 properties:
                   epochs:
-                    description: Passes over the data. An epoch's last step may be smaller; no row is dropped or repeated.
+                    description: 'Passes over the data. An epoch''s last step may be smaller; no row is dropped or repeated.
+                      Default: 1, but under classify with no learningRate as many as give 200 steps, up to 20.'
                     type: number
                     maximum: 1000000.0
                     minimum: 0
                     exclusiveMinimum: true
-                    default: 1
                   maxSteps:
                     description: The number of optimizer steps. It wins over epochs.
                     type: integer
@@ -1285,7 +1284,7 @@ spec:
                     default: 16
                   learningRate:
                     description: 'The peak learning rate. Default: 2e-4 with an adapter, 2e-5 without; under grpo a tenth
-                      of that.'
+                      of that, and under classify 1e-3 with an adapter.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true

@@ -101,9 +101,15 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 def settings_of(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
     """List each defining field that some run sets, with its value in every run. Those that differ come first."""
     names = dict.fromkeys(name for run in runs for name in definition(run.spec))
-    resolved = [dict(leaves(run.spec.resolved())) for run in runs]
+    names |= dict.fromkeys(f"training.{field}" for run in runs for field in run.spec.changed_defaults)
+    resolved = [dict(leaves(run.spec.resolved())) | _changed_defaults(run.spec) for run in runs]
     rows = [(name, [_shown(values.get(name, "")) for values in resolved]) for name in names]
     return sorted(rows, key=lambda row: len(set(row[1])) == 1)
+
+
+def _changed_defaults(spec: Spec) -> dict[str, object]:
+    fields = ["learningRate", *spec.changed_defaults]
+    return {f"training.{field}": spec.value("training", field) or "from the data" for field in fields}
 
 
 def _shown(value: object) -> str:

@@ -185,7 +185,11 @@ class DecisionBuilder:
 def spec_hash(spec: Spec) -> str:
     """Hash what the pods depend on. Defaults are left out, so that an upgrade restarts nothing."""
     values = spec.model_dump(mode="json", exclude_defaults=True, exclude={"suspend"})
-    # The CRD of release 0.1.0 filled in these two, which were their defaults.
+    # The CRD of release 0.1.0 filled in these three, which were their defaults.
+    if spec.training.epochs == 1:
+        _drop(values, "training", "epochs")
+    if spec.least_steps:  # Here, leaving the epochs out means another run than one epoch.
+        values["leastSteps"] = spec.least_steps
     if spec.training.beta == spec.dependent_defaults()["training", "beta"]:
         _drop(values, "training", "beta")
     if spec.evaluation.max_new_tokens == 64 and not spec.scorers:
@@ -196,6 +200,7 @@ def spec_hash(spec: Spec) -> str:
 def export_hash(spec: Spec) -> str:
     judging = {"require", "metrics", "metric_rows", "max_new_tokens"} if spec.scorers else {"require"}
     selection = step_selection(spec) | spec.evaluation.model_dump(mode="json", include=judging, exclude_defaults=True)
+    selection |= {"changedDefaults": spec.changed_defaults} if spec.changed_defaults else {}  # The run id hides them.
     return digest(spec.export.model_dump_json(exclude_defaults=True) + (json.dumps(selection) if selection else ""))
 
 

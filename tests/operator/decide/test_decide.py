@@ -211,6 +211,17 @@ def test_a_finished_job_exports_again_when_asked_for_another_export(world):
     assert (world.settle().status.phase, world.status.model, world.status.checkpoint.step) == ("Running", None, 100)
 
 
+@pytest.mark.parametrize("has_finished", [False, True])
+@pytest.mark.parametrize("training", [{"epochs": 1}, {"learningRate": 2e-4}])
+def test_a_classifiers_released_default_goes_to_the_trainer_though_the_run_id_stays(training, has_finished):
+    world = World(task="classify").settle()
+    if has_finished:
+        world.finish()
+    before = world.settle().status
+    world.edit(training=training)
+    assert (world.settle().status.attempt, world.status.run_id) == (before.attempt + 1, before.run_id)
+
+
 # Losing an attempt
 
 

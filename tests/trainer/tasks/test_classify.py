@@ -67,6 +67,7 @@ def test_the_figures_are_those_of_the_export_and_of_the_adapter(job, bert, tmp_p
         labelled(20), base, task="classify", data={"test": [{"path": "test.jsonl"}]}, training={"epochs": 4}
     ).run()
 
+    assert not (run / "model/Modelfile").exists()
     model, tokenizer = served(run / "model")
     logits, (line,) = logits_of(model, tokenizer, rows), run.evaluations
     assert list(model.config.id2label.values()) == LABELS
@@ -83,6 +84,13 @@ def test_the_figures_are_those_of_the_export_and_of_the_adapter(job, bert, tmp_p
     headless = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3, pad_token_id=1)
     for adapted in (peft.PeftModel.from_pretrained(headless, run / "adapter"), kubetune.load_adapter(run / "adapter")):
         torch.testing.assert_close(logits_of(adapted.eval(), tokenizer, rows), logits, atol=1e-5, rtol=0)
+
+
+def test_a_tokenizer_may_lack_an_end_of_sequence_as_berts_does(job, tmp_path):
+    tokenizer = tiny_tokenizer(chat_template=None)
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(base := save_text_encoder(tmp_path / "base"))
+    assert [row.group for row in job(labelled(2), base, task="classify").encoded()[0]] == ["spam", "ham"]
 
 
 def test_labels_stay_as_written(job, bert, tmp_path):

@@ -69,7 +69,9 @@ class Preview:
             counts = self._labels.values()
             console.print(f"labels: {len(counts):,}, with {min(counts):,} to {max(counts):,} training rows each")
         if isinstance(self._splits.train, Rows):
-            plan = StepPlan(len(self._splits.train), self._spec.training, self._spec.data.shuffle)
+            plan = StepPlan(
+                len(self._splits.train), self._spec.training, self._spec.data.shuffle, self._spec.least_steps
+            )
             console.print(f"steps: {plan.total:,} in all, {plan.per_epoch:,} to an epoch")
 
     def _kind(self, row: Row) -> str:

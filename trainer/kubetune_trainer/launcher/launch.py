@@ -15,6 +15,7 @@ from kubetune_trainer.launcher.disk_full import explain_full_disk
 from kubetune_trainer.launcher.workers import STOP_SIGNALS, collector_paused, is_told_to_stop, run_workers
 from kubetune_trainer.lifecycle import takeover
 from kubetune_trainer.lifecycle.completion import existing_result, finished_run
+from kubetune_trainer.lifecycle.defaults import as_begun
 from kubetune_trainer.lifecycle.worker_config import WorkerConfig
 from kubetune_trainer.runtime.topology import Topology
 from kubetune_trainer.storage.rundir import RESULT, RunDirectory
@@ -42,6 +43,7 @@ def launch(manifest: Manifest, directory: RunDirectory, options: Options) -> Res
             return outcomes.interrupted(Report(run_id=name + takeover.expected_suffix(directory, manifest)))
         suffix = takeover.owners_suffix(directory, manifest, options.attempt)
         directory, name = directory.with_suffix(suffix), name + suffix
+        manifest = manifest if options.overwrite else as_begun(manifest, directory)
         result = _attempt(manifest, directory, name, topology, options)
         return outcomes.for_the_scheduler(result.model_copy(update={"run_id": name}))
     except (KubetuneError, OSError) as error:

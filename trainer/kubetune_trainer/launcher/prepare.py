@@ -11,6 +11,7 @@ from kubetune_trainer.launcher import outcomes
 from kubetune_trainer.launcher.disk_full import explain_full_disk
 from kubetune_trainer.launcher.workers import STOP_SIGNALS, collector_paused, run_workers
 from kubetune_trainer.lifecycle import takeover
+from kubetune_trainer.lifecycle.defaults import as_begun
 from kubetune_trainer.lifecycle.worker_config import WorkerConfig
 from kubetune_trainer.runtime.topology import Topology
 from kubetune_trainer.storage import volume
@@ -25,6 +26,7 @@ def launch_prepare(manifest: Manifest, directory: RunDirectory, download: bool) 
     suffix = takeover.expected_suffix(directory, manifest)
     directory, name = directory.with_suffix(suffix), run_id(manifest.spec) + suffix
     try:
+        manifest = as_begun(manifest, directory)
         if (record := directory.record()) and record.run_id == run_id(manifest.spec) and directory.holds_work():
             return outcomes.prepared(Report(run_id=name), "the run has already begun")
         takeover.check_claim(directory, manifest, overwrite=False)

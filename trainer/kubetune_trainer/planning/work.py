@@ -13,7 +13,8 @@ def estimate_work(spec: Spec, train: Rows | Stream, longest_row: int) -> WorkEst
     if isinstance(train, Stream):
         steps, rows, longest, mean = training.max_steps or 0, training.batch_size, longest_row, float(longest_row)
     else:
-        steps, rows = StepPlan(len(train), training, shuffle=False).total, min(training.batch_size, len(train))
+        steps = StepPlan(len(train), training, shuffle=False, least_steps=spec.least_steps).total
+        rows = min(training.batch_size, len(train))
         longest, mean = int(train.lengths.max()), float(train.lengths.mean())
     sampled_share, copies = (1, sampling.generations) if spec.rewards else (training.on_policy_ratio, 1)
     longest += sampling.max_new_tokens if sampled_share else 0

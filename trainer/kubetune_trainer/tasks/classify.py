@@ -1,7 +1,8 @@
 """Classification: the cross-entropy of each row's label, as a mean that is weighted by class."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs, LabelMetrics
+from kubetune_api.spec import CLASSIFIER_STEPS
 from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.examples import Example, Tokens
@@ -19,10 +21,13 @@ from kubetune_trainer.data.formats.columns import find_labelled
 from kubetune_trainer.data.formats.conversation import Conversation
 from kubetune_trainer.data.rows import IGNORE_INDEX, Row, Rows
 from kubetune_trainer.data.sampling.splits import Splits, sources_of
+from kubetune_trainer.data.sampling.steps import StepPlan
 from kubetune_trainer.model.forward.classifier import ClassifierRunner
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.tasks.objective import Floats, Objective
 from kubetune_trainer.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 MAX_LABELS = 100_000
 _WEIGHTS = "training.classWeights"
@@ -64,7 +69,19 @@ def count_labels(manifest: Manifest, inputs: Inputs, encoder: Encoder, splits: S
             unknown = next(example for example in examples if example.group not in labels)
             raise InputError(f"{unknown.where}: no training row has the label {unknown.group!r}")
     _class_weights(manifest.spec.training, labels)
+    if not inputs.labels:
+        _point_out_a_short_run(manifest.spec.training, splits)
     return labels
+
+
+def _point_out_a_short_run(training: TrainingSpec, splits: Splits) -> None:
+    """Small data is repeated only under the default rate, so a job that gives its own may get less than it expects."""
+    if training.learning_rate and not (training.epochs or training.max_steps) and isinstance(splits.train, Sized):
+        steps = StepPlan(len(splits.train), training, shuffle=False).total
+        if steps < CLASSIFIER_STEPS // 2:
+            log.warning(
+                "One epoch is %d steps, and a new head needs about %d. Set training.epochs", steps, CLASSIFIER_STEPS
+            )
 
 
 def _class_weights(training: TrainingSpec, counts: dict[str, int]) -> dict[str, float]:

@@ -40,11 +40,11 @@ class BatchLoader(Protocol):
 
 
 def batch_loader(
-    train: Rows | Stream, encoder: Encoder, training: TrainingSpec, shuffle: bool, world: World
+    train: Rows | Stream, encoder: Encoder, training: TrainingSpec, shuffle: bool, world: World, least_steps: int = 0
 ) -> BatchLoader:
     if isinstance(train, Stream):
         return _StreamingLoader(train, training, world)
-    return _IndexedLoader(train, encoder, StepPlan(len(train), training, shuffle))
+    return _IndexedLoader(train, encoder, StepPlan(len(train), training, shuffle, least_steps))
 
 
 class _IndexedLoader:

@@ -42,7 +42,12 @@ def pin_run(config: WorkerConfig, resumes: bool, device: torch.device) -> RunRec
     if not (earlier and resumes):
         dtype = dtype_for(manifest.spec, device)
         return RunRecord(
-            **dict(pinned), run_id=run_id(manifest.spec), dtype=dtype, versions=versions, model_files=model_files
+            **dict(pinned),
+            run_id=run_id(manifest.spec),
+            changed_defaults=manifest.spec.changed_defaults,
+            dtype=dtype,
+            versions=versions,
+            model_files=model_files,
         )
     pinning.refuse(
         pinning.model_changes(earlier, model_files) or pinning.changes(earlier.fingerprints, pinned.fingerprints)

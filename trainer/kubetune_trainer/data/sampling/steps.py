@@ -9,6 +9,8 @@ from kubetune_api.spec.training import TrainingSpec
 from kubetune_trainer.data.rows import Integers
 from kubetune_trainer.runtime.seeding import derive_seed
 
+_MOST_EPOCHS = 20
+
 
 def permutation(count: int, *seed: int | str) -> Integers:
     """Shuffle indices from a raw bit stream, which NumPy keeps the same in every release, unlike `shuffle`."""
@@ -16,11 +18,13 @@ def permutation(count: int, *seed: int | str) -> Integers:
 
 
 class StepPlan:
-    def __init__(self, rows: int, training: TrainingSpec, shuffle: bool) -> None:
+    def __init__(self, rows: int, training: TrainingSpec, shuffle: bool, least_steps: int = 0) -> None:
+        """Unless `training` gives a length, there are as many epochs as make `least_steps`."""
         self._row_count, self._training, self._shuffle = rows, training, shuffle
         self._epoch, self._order = -1, np.arange(rows)
         self.per_epoch = math.ceil(rows / training.batch_size)
-        self.total = training.max_steps or math.ceil(Decimal(str(training.epochs)) * self.per_epoch)
+        epochs = training.epochs or min(max(1, math.ceil(least_steps / max(1, self.per_epoch))), _MOST_EPOCHS)
+        self.total = training.max_steps or math.ceil(Decimal(str(epochs)) * self.per_epoch)
 
     def indices(self, step: int) -> Integers:
         """Return the row indices of a step, counted from 1."""
