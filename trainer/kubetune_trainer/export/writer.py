@@ -67,7 +67,9 @@ class Export:
         self._base.save(folder, self._model, self._final, self._dtype)
         write_modelfile(folder, self._base)
         write_card(folder, self._base, self._step, self._directory.metrics())
-        list_files(folder, run_id(self._spec), self._step, self._spec.export.dtype)
+        finished = self._directory.require_record().finished
+        scorers = finished.scorers if finished and finished.step == self._step else None
+        list_files(folder, run_id(self._spec), self._step, self._spec.export.dtype, scorers or None)
 
     def _served_on_meta_device(self) -> Any:
         """Build the adapter's base with no weights, as the class that its config names."""

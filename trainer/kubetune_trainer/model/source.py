@@ -85,7 +85,12 @@ class ModelSource:
 
     @property
     def needs_first_snapshot(self) -> bool:
-        """Whether to save a derived model as snapshot 0, since its frozen weights would exist nowhere else."""
+        """Whether to save a derived model as snapshot 0, since its frozen weights would exist nowhere else.
+
+        A continued run has a copy there of the snapshot that it goes on from.
+        """
+        if self.inputs.origin:
+            return self.inputs.origin.snapshot is not None
         return self.is_derived and bool(
             self.manifest.spec.adapter_type != "none" or self._spec.train or self._spec.freeze
         )

@@ -22,6 +22,7 @@ from kubetune_trainer.storage.checkpoints import CheckpointManager
 from kubetune_trainer.storage.metadata import wait_until_visible
 from kubetune_trainer.storage.rundir import RunDirectory
 from kubetune_trainer.storage.sharded_state import ShardedStateDict
+from kubetune_trainer.training import continuation
 
 
 class BaseWeights:
@@ -33,7 +34,7 @@ class BaseWeights:
         self._base, self._spec, self._manager, self._world = base, base.manifest.spec, manager, world
         self.snapshot, self._dtype = snapshot, dtype
         if snapshot is None and base.needs_first_snapshot:
-            world.on_rank0(lambda: manager.save_snapshot(0, lambda folder: base.save(folder, base.load())))
+            world.on_rank0(lambda: manager.save_snapshot(0, self._write_first))
             self.snapshot = 0
 
     @property
@@ -43,6 +44,10 @@ class BaseWeights:
     @property
     def saved(self) -> Saved | None:
         return None if self.snapshot is None else Saved(step=self.snapshot, path=str(self._folder(self.snapshot)))
+
+    @property
+    def is_continued(self) -> bool:
+        return self._base.inputs.origin is not None
 
     def load(self) -> tuple[Any, TrainableParams]:
         """Load the plain model, and build new trainable parameters beside it."""
@@ -70,6 +75,20 @@ class BaseWeights:
     def rewind(self, strategy: Strategy) -> None:
         """Give the live model the weights with which the run began."""
         strategy.load_state_dict(ShardedStateDict([self._rebase(None, strategy).tensors()]))
+
+    def load_origin(self, strategy: Strategy) -> None:
+        """Give the live model the base, the weights and the optimizer state that training.continueFrom names."""
+        assert self._base.inputs.origin
+        if self._base.needs_first_snapshot and self.snapshot is None:  # It was rewound, and the copy may be pruned.
+            self._world.on_rank0(lambda: self._manager.save_snapshot(0, self._write_first))
+            self.move_to(0, strategy)
+        continuation.load_state(self._base.manifest, self._base.inputs.origin, strategy)
+
+    def _write_first(self, folder: Path) -> None:
+        if (origin := self._base.inputs.origin) and origin.snapshot is not None:
+            continuation.copy_snapshot(self._base.manifest, origin, folder)
+        else:
+            self._base.save(folder, self._base.load())
 
     def _rebase(self, snapshot: int | None, strategy: Strategy) -> TrainableParams:
         """Replace the frozen weights under the adapter. Returns an adapter that is newly initialised on them."""
