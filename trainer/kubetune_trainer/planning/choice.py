@@ -14,6 +14,7 @@ from kubetune_trainer.runtime.hardware import Hardware
 
 _USABLE = 0.85  # The allocator's gaps, and this estimate's error, take the rest.
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}  # Larger micro-batches take more memory, and are barely faster.
+_MOST_TOKENS_WITH_EXPERTS = _MOST_TOKENS | {"cpu": 2048}  # Each expert's matmul gets only a part of them.
 # A pass launches as many kernels, and reads or gathers as many weights, however few its tokens are. On a GPU that is
 # taken to cost more than recomputing below the first of these sizes, and more than sharding below the second.
 _TOKENS_BEFORE_RECOMPUTING, _TOKENS_BEFORE_SHARDING = 4096, 2048
@@ -85,7 +86,8 @@ def choose(
     sharded = [option for option in options if option.sharding == sharding]
     memory = (holding(_TOKENS_BEFORE_RECOMPUTING, sharded) or sharded[-1:])[0]
     spare = int(room - need(memory)) // memory.per_token
-    tokens = runtime.micro_batch_tokens or min(least + max(0, spare), _MOST_TOKENS[hardware.kind])
+    most = (_MOST_TOKENS_WITH_EXPERTS if shape.experts.kept else _MOST_TOKENS)[hardware.kind]
+    tokens = runtime.micro_batch_tokens or min(least + max(0, spare), most)
     largest = max(work.longest_row, min(tokens, work.share(hardware) + work.longest_row))
 
     whole = min(need(option) for option in options if option.sharding == options[0].sharding)
