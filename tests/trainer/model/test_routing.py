@@ -96,3 +96,13 @@ def test_no_split_and_no_shared_prefix_changes_a_step(job, tiny, processes, runt
 def test_a_setting_with_no_effect_is_refused(job, tiny, architecture, config, message):
     this = job(base=tiny(architecture, **MIXTURES[architecture]), model={"config": config})
     assert f"model.config.{message}" in this.start().expect(2).err
+
+
+def test_the_loss_needs_no_copy_of_the_base_outlasts_a_merge_and_leaves_an_export_that_generates(job, tiny):
+    settings = {"model": {"config": BALANCED}, "relora": {"every": 1}, "training": {"maxSteps": 2}}
+    run = job(base=tiny("mixtral", **MIXTURES["mixtral"]), checkpoint={"every": 1, "keep": 3}, **settings).run()
+    assert run.snapshots == [1]
+    assert all("routerLoss" in metrics for metrics in run.column("metrics"))
+    prompts = torch.tensor([[0, 6, 7], [5, 6, 7]])
+    reply = stock_model(run / "model").generate(prompts, attention_mask=prompts > 0, max_new_tokens=2, min_new_tokens=2)
+    assert reply.shape == (2, 5)

@@ -29,6 +29,7 @@ from kubetune_trainer.model.forward.vision import Vision
 from kubetune_trainer.model.positions.config import choose_positions, complete_positions
 from kubetune_trainer.model.positions.modeling_positioned_llama import PositionedLlamaConfig
 from kubetune_trainer.model.positions.rope_scaling import has_rope, length_limit
+from kubetune_trainer.model.weights.balancing import BALANCING_SETTINGS, balancing_coefficient, switch_balancing
 from kubetune_trainer.model.weights.config import adjust_config, takes_images
 from kubetune_trainer.model.weights.generation_config import set_generation_config
 from kubetune_trainer.model.weights.loading import from_pretrained
@@ -79,8 +80,9 @@ class ModelSource:
 
     @property
     def is_derived(self) -> bool:
-        """Whether `load` gives another model than model.name does. Dropout alone makes no other model."""
-        reconfigured = self._spec.rope_scaling or any("drop" not in key for key in self._spec.config)
+        """Whether `load` gives another model than model.name does. Settings of training alone make no other."""
+        keys = self._spec.config.keys() - BALANCING_SETTINGS
+        reconfigured = self._spec.rope_scaling or any("drop" not in key for key in keys)
         return bool(self._spec.from_scratch or self._spec.weights or self.new_ids or reconfigured)
 
     @property
@@ -149,6 +151,7 @@ class ModelSource:
         """Load the starting model or a snapshot: frozen, in its stored dtype, with its weights left in their files."""
         if snapshot:
             config = AutoConfig.from_pretrained(snapshot, **self._trust)
+            switch_balancing(config, on=bool(balancing_coefficient(self.config.get_text_config())))
             model, _ = from_pretrained(self.auto_class, str(snapshot), config, dtype="auto", **self._trust)
             return model.requires_grad_(False)
         if self.inputs.model_commit:
@@ -200,6 +203,7 @@ class ModelSource:
         if model.can_generate():
             set_generation_config(model, self.tokenizer, self.template)
         whole, files = self._with_the_rest(model), self.stored_files
+        switch_balancing(whole.config, on=False)
         names = renamed(dict(whole.named_parameters()), dict(model.named_parameters()))
 
         def left_over(written: set[str]) -> Iterable[tuple[str, Tensor]]:
