@@ -1,7 +1,8 @@
 """What several commands have in common."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,9 +12,14 @@ if TYPE_CHECKING:
 _RUNS = Path("runs")
 
 JOB = click.argument("job", type=click.Path(path_type=Path))
-SET = click.option(
-    "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Change a field, such as training.maxSteps=5."
-)
+
+
+def set_option(example: str) -> Callable[[Any], Any]:
+    words = f"Change a field, such as {example}."
+    return click.option("--set", "overrides", multiple=True, metavar="FIELD=VALUE", help=words)
+
+
+SET = set_option("training.maxSteps=5")
 
 
 def load_job(path: Path, overrides: tuple[str, ...] = ()) -> "Manifest":

@@ -9,7 +9,7 @@ from kubetune.cluster import fetch, runs, submit, watch
 from kubetune.editors import completion, schema
 from kubetune.local import export, plan, prepare, preview, run, validate
 from kubetune.operator import operator
-from kubetune.results import generate, report
+from kubetune.results import evaluate, generate, predict, report
 
 _IN_ORDER_OF_USE = [
     validate,
@@ -18,6 +18,8 @@ _IN_ORDER_OF_USE = [
     prepare,
     run,
     generate,
+    evaluate,
+    predict,
     report,
     export,
     submit,
@@ -40,7 +42,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.NoSuchOption as error:
-            if error.ctx and any("--set" in parameter.opts for parameter in error.ctx.command.params):
+            if error.ctx and {"job", "overrides"} <= {parameter.name for parameter in error.ctx.command.params}:
                 advice = "A field is changed with --set, as in --set training.epochs=3."
                 raise click.UsageError(f"{error.format_message()}\n{advice}", error.ctx) from None
             raise

@@ -1,5 +1,6 @@
 # Teaches a small model three facts about kubetune, on a laptop's CPU. `make demo` runs it.
-#   kubetune run examples/demo/job.yaml
+#   kubetune run examples/demo/job.yaml --output runs/demo
+#   kubetune evaluate runs/demo --base
 apiVersion: kubetune.io/v1alpha1
 kind: FineTuneJob
 metadata: {name: demo}
@@ -9,4 +10,9 @@ spec:
     train: [{path: train.jsonl}]
     validation: [{path: validation.jsonl}]
   training: {epochs: 5, batchSize: 4, learningRate: 1e-3}
-  evaluation: {beforeTraining: true, every: 10}
+  evaluation:
+    beforeTraining: true
+    every: 20
+    samples: 3
+    maxNewTokens: 24
+    metrics: [{type: exactMatch}, {type: chrf}]

@@ -4,7 +4,6 @@ import shutil
 import signal
 import textwrap
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +11,7 @@ import yaml
 from kubetune_api.manifest import load_manifest
 from kubetune_api.runid import run_id
 from kubetune_trainer.commands import generate
+from kubetune_trainer.commands.models import LoadedModel
 from tests.support.commands import Command
 from tests.support.encoders import picture
 from tests.support.faults import MidStep, power_cut
@@ -97,9 +97,9 @@ def test_generate_prompts_as_training_did_from_a_model_an_adapter_or_a_checkpoin
 
 
 def test_generate_gives_the_jobs_instruction_from_inside_the_model_folder(run, monkeypatch):
-    monkeypatch.setattr(generate, "_generate", lambda _, tokenizer, row, __: tokenizer.decode(row["input_ids"][0]))
+    monkeypatch.setattr(LoadedModel, "sample", lambda _, prompts, __: [prompts[0].input_ids])
     monkeypatch.chdir(run / "model")
-    assert "Answer.\n\n## Details\nTwo?" in generate.answer(Path(), generate.Request("Two?"))
+    assert "Answer.\n\n## Details\nTwo?" in generate.answer(".", generate.Request("Two?"))
 
 
 def test_generate_classifies_and_sees(job, bert, vlm, tmp_path):

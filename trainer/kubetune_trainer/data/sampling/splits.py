@@ -72,8 +72,7 @@ def load_splits(manifest: Manifest, inputs: Inputs, encoder: Encoder) -> Splits:
     groups = set(train.groups) if train else set()
     if train and data.validation_fraction:
         train, validation = _hold_out(train, "validation", data.validation_fraction, seed, encoder.makes_blocks)
-        if not encoder.makes_blocks:
-            validation = _as_held_out(validation, sources["train"], tables["train"], encoder)
+        validation = _as_held_out(validation, sources["train"], tables["train"], encoder)
     if validation and data.test_fraction:
         validation, test = _hold_out(validation, "test", data.test_fraction, seed, encoder.makes_blocks)
     images = {
@@ -81,6 +80,25 @@ def load_splits(manifest: Manifest, inputs: Inputs, encoder: Encoder) -> Splits:
     }
     mix = _mixed(train, tables["train"], data.train, seed) if train else Stream(sources["train"], encoder, data, seed)
     return Splits(mix, validation, test, groups, images, tables.get("train", []), encoder.makes_blocks)
+
+
+def load_held_out(manifest: Manifest, inputs: Inputs, encoder: Encoder, split: str) -> Rows:
+    """Return the validation or the test rows of `load_splits`, and read only the sources that those come from."""
+    data, seed = manifest.spec.data, manifest.spec.training.seed
+
+    def load(name: str) -> tuple[list[PinnedSource], list[TokenTable], Rows | None]:
+        sources = sources_of(manifest, inputs, name)
+        return sources, (tables := _load(sources, encoder, name)), _joined(tables)
+
+    is_given = split == "test" and not data.test_fraction
+    sources, tables, rows = load("test" if is_given else "train" if data.validation_fraction else "validation")
+    if rows and data.validation_fraction and not is_given:
+        _, rows = _hold_out(rows, "validation", data.validation_fraction, seed, encoder.makes_blocks)
+        rows = _as_held_out(rows, sources, tables, encoder)
+    assert rows
+    if data.test_fraction:
+        rows = _hold_out(rows, "test", data.test_fraction, seed, encoder.makes_blocks)[split == "test"]
+    return rows
 
 
 def _load(sources: list[PinnedSource], encoder: Encoder, split: str) -> list[TokenTable]:
@@ -128,6 +146,8 @@ def _hold_out(rows: Rows, split: str, fraction: float, seed: int, is_blocks: boo
 
 def _as_held_out(rows: Rows, sources: list[PinnedSource], tables: list[TokenTable], encoder: Encoder) -> Rows | None:
     """Encode rows of the training sources again, alone: with their origins, and with the first instruction."""
+    if encoder.makes_blocks:
+        return rows
     again, start = [], 0
     for source, table in zip(sources, tables, strict=True):
         own = rows.positions[(start <= rows.positions) & (rows.positions < start + len(table))] - start
