@@ -38,8 +38,15 @@ def usual_directory(manifest: "Manifest") -> Path:
 
 def find_run(path: Path) -> Path:
     """Resolve a run directory. A manifest stands for its run, and runs/NAME for the only run in it."""
+    from kubetune_trainer.lifecycle.defaults import as_begun
+    from kubetune_trainer.storage.rundir import RunDirectory
+
     if path.is_file():
-        return path.parent if path.with_name("run.json").exists() else usual_directory(load_job(path))
+        if path.with_name("run.json").exists():
+            return path.parent
+        directory = usual_directory(manifest := load_job(path))
+        as_begun(manifest, RunDirectory(directory))  # It refuses a run that has this manifest's id, and other settings.
+        return directory
     inside = list(path.glob("*/run.json"))
     return inside[0].parent if len(inside) == 1 and not any(path.glob("*.json")) else path
 

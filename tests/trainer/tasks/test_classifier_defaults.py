@@ -91,3 +91,6 @@ def test_a_new_run_takes_the_new_defaults_and_refuses_a_manifest_that_spells_out
     assert (len(released.steps), max(released.column("learningRate"))) == (4, 2e-4)
     assert "One epoch is 4 steps" in log
     assert "holds another run" in start(released).expect(2).err
+    (usual := released.path.parent / "runs/job").mkdir(parents=True)
+    (usual / RELEASED_ID).symlink_to(released.path)
+    assert "holds another run" in Command("report", "job.yaml", cwd=released.path.parent).expect(2).err
