@@ -60,8 +60,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Fine-tune a language model, here or on Kubernetes, with the same result whatever interrupts the job.
 
-    Exit status: 0 done; 2 the manifest, model or data is wrong; 3 training diverged; 75 interrupted and resumable;
-    1 anything else.
+    Exit status: 0 done; 2 the manifest, model or data is wrong; 3 training diverged; 4 the model misses
+    evaluation.require; 75 interrupted and resumable; 1 anything else.
     """
 
 
