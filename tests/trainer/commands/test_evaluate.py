@@ -13,9 +13,11 @@ from kubetune_api.records import EvaluationRecord
 from kubetune_trainer.commands.intervals import from_jackknife, of_means
 from tests.support.commands import Command
 from tests.support.encoders import illustrated
+from tests.support.experts import MIXTURES
 from tests.support.hub import UseHub, running_hub
-from tests.support.jobs import Job, pairs, sums, to_forget, write_rows
+from tests.support.jobs import Job, Run, pairs, sums, to_forget, write_rows
 from tests.support.models import save_tiny_model, tiny_tokenizer
+from tests.support.prequantized import save_prequantized
 from tests.support.reference import served_prompt, stock_logits, stock_model
 
 
@@ -76,10 +78,11 @@ def test_a_classifier_gives_its_own_figures(classifier):
 
 JUDGED = [row | {"label": number % 3 > 0} for number, row in enumerate(sums(12))]
 DRAWN = {"validationFraction": 0.5}
+SCORED = {"metrics": [{"type": "chrf"}], "maxNewTokens": 4}
 CASES = {
     "dpo": (pairs(12), {"task": "dpo"}),
     "orpo": (pairs(12), {"task": "dpo", "training": {"preferenceLoss": "orpo"}}),
-    "kto": (JUDGED, {"task": "kto", "evaluation": {"metrics": [{"type": "chrf"}], "maxNewTokens": 4}}),
+    "kto": (JUDGED, {"task": "kto", "evaluation": SCORED}),
     "npo": (to_forget(12), {"task": "npo"}),
     "grpo": (
         [{"prompt": row["prompt"]} for row in sums(8)],
@@ -93,17 +96,24 @@ CASES = {
     "alpaca": (sums(12), {"data": {"template": "alpaca", "instruction": "Add.", "testFraction": 0.5}}),
     "chatml": (sums(12), {"data": {"template": "chatml"}, "export": {"merged": False}}),
     "relora": (sums(12), {"relora": {"every": 1}, "adapter": {"type": "mora"}, "export": {"merged": False}}),
+    "experts": (sums(12), {"evaluation": SCORED, "export": {"merged": False}}),
+    "fp8": (sums(12), {"evaluation": SCORED, "export": {"merged": False}}),
     "images": (illustrated(sums(8)), {"data": {"columns": {"image": "images"}}, "export": {"merged": False}}),
 }
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
-def test_every_kind_of_run_gives_its_own_figures(job, request, case):
+def test_every_kind_of_run_gives_its_own_figures(job, request, tiny, tmp_path, case):
     rows, spec = CASES[case]
     spec = spec | {"data": DRAWN | spec.get("data", {}), "training": {"maxSteps": 2} | spec.get("training", {})}
     spec["evaluation"] = {"beforeTraining": True} | spec.get("evaluation", {})
-    run = job(rows, request.getfixturevalue("vlm") if case == "images" else None, **spec).run()
+    bases = {
+        "images": lambda: request.getfixturevalue("vlm"),
+        "experts": lambda: tiny("mixtral", **MIXTURES["mixtral"]),
+        "fp8": lambda: save_prequantized(tmp_path / "base", "fp8"),
+    }
+    run = job(rows, bases.get(case, tiny)(), **spec).run()
     found = evaluate(run.path, "--base", "--split", "validation")
     assert (found["base"], found["model"]) == (figures(run, 0), figures(run))
     if case == "alpaca":
@@ -112,11 +122,27 @@ def test_every_kind_of_run_gives_its_own_figures(job, request, case):
         assert "train.jsonl has changed since the run, so the share that it held out" in refusal(run.path)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("field", ["adapter.from", "training.continueFrom", "model.fromJob"])
+def test_the_base_is_the_model_that_the_run_started_from(job, tmp_path, field):
+    this = job(data=DRAWN)
+    Command("run", this.path, "--metrics-port", 0, cwd=tmp_path).expect(0)
+    (first,) = tmp_path.glob("runs/job/*")
+    this.path.write_text(this.path.read_text().replace("name: job", "name: later"))
+    start = {"adapter.from": first / "adapter", "training.continueFrom": first, "model.fromJob": "job"}[field]
+    changes = [f"{field}={start}", *["model.name=null"] * (field == "model.fromJob")]
+    later = this.run(*(f"--set={change}" for change in changes), cwd=tmp_path)
+    found = evaluate(later.path, "--base")
+    assert (found["base"], found["model"]) == (figures(Run(first)), figures(later))
+
+
 @pytest.mark.long
-def test_the_base_is_the_model_that_the_run_started_from(job, tuned, tiny):
-    spec = {"data": DRAWN, "evaluation": {"beforeTraining": True}}
-    run = job(base=tiny("qwen2"), adapter={"type": "dora", "from": str(tuned / "adapter")}, **spec).run()
-    assert evaluate(run.path, "--base")["base"] == figures(run, 0)
+def test_a_student_is_measured_without_its_teacher(job, tiny, tmp_path):
+    teacher = shutil.copytree(tiny("qwen2"), tmp_path / "teacher")
+    held_out = {"validation": [{"path": write_rows(tmp_path / "held.jsonl", rows := sums(3, seed=1)).name}]}
+    run = job(task="distill", teacher={"name": "teacher"}, data=held_out).run()
+    shutil.rmtree(teacher)
+    assert evaluate(run.path)["model"]["loss"] == stock_loss(stock_model(run / "model"), tiny(), rows)
 
 
 @pytest.mark.long

@@ -40,6 +40,7 @@ from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.variants import open_model_source
 from kubetune_trainer.model.variants.vision import VisionSource
 from kubetune_trainer.model.weights.generation_config import set_generation_config
+from kubetune_trainer.model.weights.placement import Placement
 from kubetune_trainer.runtime.device import claim_device
 from kubetune_trainer.scoring.replies import ReplyReader
 from kubetune_trainer.storage.rundir import RunDirectory
@@ -74,8 +75,10 @@ class Model:
         automatic = model.get_input_embeddings().weight.dtype if device.type == "cuda" else torch.float32
         chosen = automatic if dtype == "auto" else getattr(torch, dtype)
         try:
+            adapted = [weight for weight in model.parameters() if weight.requires_grad]
+            Placement(model, adapted, {}, device, chosen).move(model)
             with torch.no_grad(), RowNormCache(blocks_of(self.source.body(model))).keeping():
-                runner = self.source.runner(_placed(model, device, chosen), chosen)
+                runner = self.source.runner(model, chosen)
                 runner.set_training(False)
                 runner.use_loss_kernel((kernels := select_kernels("auto", device, chosen)).cross_entropy_)
                 fuse(model, device, kernels)
@@ -85,7 +88,8 @@ class Model:
                 'the model does not fit in the GPU\'s memory. Use a larger one, or set CUDA_VISIBLE_DEVICES=""'
             ) from None
         finally:
-            model.to("meta")  # Its hooks form cycles, which would hold the memory that the next model needs.
+            for weight in model.parameters():  # Its hooks form cycles, which would hold the next model's memory.
+                weight.data = weight.new_empty(0)
 
 
 @dataclass
@@ -254,13 +258,3 @@ def _labels_of_adapter(stored: StoredAdapter) -> list[str]:
     if stored.record or stored.config.get("task_type") != "SEQ_CLS":
         return (stored.record and stored.record.labels) or []
     return [f"LABEL_{index}" for index in range(min(map(len, stored.extras.values()), default=2))]
-
-
-def _placed(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Move a model. Its buffers, such as RoPE's frequencies, and an adapter's own weights are never narrowed."""
-    if dtype == torch.float32:
-        return model.to(device, dtype)
-    stored = model.get_input_embeddings().weight.dtype
-    for weight in model.parameters():
-        weight.data = weight.data.to(device, dtype if weight.dtype == stored and not weight.requires_grad else None)
-    return model.to(device)
