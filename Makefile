@@ -25,9 +25,9 @@ tools: .tools/installed ## Fetch helm, Prometheus, Lua and the other programs wi
 	hack/tools
 	touch $@
 
-demo: install ## Fine-tune a small real model, and show its answers before and after
+demo: install ## Fine-tune a small real model, and compare its answers and its metrics with the base's
 	$(BIN)/kubetune run examples/demo/job.yaml --output runs/demo
-	$(BIN)/python examples/demo/compare.py runs/demo
+	$(BIN)/kubetune evaluate runs/demo --base
 
 test: install ## Run the tests that need no cluster: a sample chosen by SEED, or with ALL=1 every case
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --seed $(SEED) $(if $(LONG),--long) $(if $(ALL),--all)
