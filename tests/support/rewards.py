@@ -27,7 +27,7 @@ def questions(count):
     return [{"prompt": row["prompt"], "number": number} for number, row in enumerate(sums(count))]
 
 
-def grpo_job(folder, model, count=8, code=REWARDS, **spec):
+def grpo_job(folder, model, count=8, code=REWARDS, /, **spec):
     job = Job(folder, model, questions(count), **GRPO | spec)
     (folder / "rewards.py").write_text(code)
     return job
