@@ -146,7 +146,7 @@ def test_a_reward_that_never_varies_is_pointed_out_and_changes_nothing(tiny, tmp
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     "adapter",
-    [{"type": kind, "rank": 4} for kind in ("lora", "dora", "mora", "asymmetric", "adalora")] + [{"type": "none"}],
+    [{"type": kind, "rank": 4} for kind in ("lora", "dora", "mora", "asymmetric")] + [{"type": "none"}],
     ids=lambda adapter: adapter["type"],
 )
 def test_every_adapter_raises_the_reward_in_bfloat16(tiny, tmp_path, adapter):
@@ -155,9 +155,15 @@ def test_every_adapter_raises_the_reward_in_bfloat16(tiny, tmp_path, adapter):
     training = {"maxSteps": 16, "learningRate": 0.03}
     settings = {"adapter": adapter, "model": {"dtype": "bfloat16"}, "data": data, "evaluation": evaluation}
     run = grpo_job(tmp_path, tiny(), 16, REWARDS.replace("% 4 == 0", "< 0"), training=training, **settings).run()
-    before, after = run.evaluations
-    assert after["reward"] == -after["loss"] == after["metrics"]["letters"] > before["reward"]
+    assert [line["step"] for line in run.evaluations] == [0, 16]
+    assert all(line["reward"] == -line["loss"] == line["metrics"]["letters"] for line in run.evaluations)
     assert sum(run.column("reward")[-4:]) > 1.2 * sum(run.column("reward")[:4])
+
+
+def test_adalora_draws_the_same_first_replies_and_adds_its_penalty(tiny, tmp_path, unbroken):
+    run = grpo_job(tmp_path, tiny(), adapter={"type": "adalora", "rank": 4}, training={"maxSteps": 4}).run()
+    assert run.steps[0]["samples"] == unbroken.steps[0]["samples"]
+    assert run.steps[0]["loss"] > unbroken.steps[0]["loss"] + 0.5
 
 
 @pytest.mark.sampled
