@@ -62,6 +62,9 @@ class TrainLoop:
 
     def _train(self, step: int) -> int:
         self._prepare_reference(step)
+        if step == 0 and self.base_weights.is_continued:
+            self._finish_saving(wait=True)
+            self.base_weights.load_origin(self.trainer.strategy)
         self._evaluate_and_save(step)
         while not self._is_last(step):
             step += 1
@@ -102,6 +105,8 @@ class TrainLoop:
         """
         reference = self.trainer.objective.reference
         if step == 0:
+            if reference and self.base_weights.is_continued:  # It stays the model that the first run began with.
+                self.base_weights.rewind(self.trainer.strategy)
             for _ in self._compute_reference():
                 self._unsaved = True
                 self._save_if_due(0)
