@@ -46,8 +46,8 @@ def cases(gpu: bool) -> dict[str, Case]:
 
     packed = best(2, padding_free=True)
     others = {"defaults": Peer(native_weights=False), "leanest": Peer({"per_device_train_batch_size": 1})}
-    # peft builds every expert's whole matrix and its gradient in each pass, so it gains most from few passes.
-    on_experts = best(16, padding_free=True)
+    # peft builds every expert's whole matrix and its gradient in each pass, so it needs larger ones.
+    on_experts = best(4, padding_free=True)
     if not gpu:
         on_experts["best, 8 rows at a time"] = tuned_peers(8, padding_free=True)["trl"]
     blocks = {"train": [{"path": "shakespeare.txt"}], "maxLength": 256}

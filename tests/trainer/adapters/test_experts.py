@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import product
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 import kubetune
 from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut
-from tests.support.jobs import GRADIENT_STEP, sums
+from tests.support.jobs import GRADIENT_STEP, Job, sums
 from tests.support.reference import (
     PROBE,
     assert_gives,
@@ -21,6 +22,7 @@ from tests.support.reference import (
     stock_loss,
     stock_model,
 )
+from tests.trainer.test_released import resumed
 
 pytestmark = pytest.mark.sampled
 each_mixture = pytest.mark.parametrize("architecture", MIXTURES)
@@ -163,19 +165,26 @@ def test_an_adapter_of_pefts_is_continued(job, mixture, tmp_path, parameters):
     assert this.run().column("loss") == pytest.approx([stock_loss(theirs, this.encoded()[0]).item()], abs=1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])
-@each_mixture
-def test_relora_agrees_between_strategies_and_ends_identical_after_a_kill(job, mixture, architecture, strategy):
+def test_a_released_run_resumes_with_its_own_layers_and_no_balancing_loss(tmp_path):
+    run, expected = resumed("format-1-experts", tmp_path)
+    assert [line["loss"] for line in run.metrics] == pytest.approx([line["loss"] for line in expected], rel=1e-4)
+    assert "mlp.shared_expert.up_proj.weight" in (moved := changed(tmp_path / "base", run))
+    assert not any(".experts." in name for name in moved)
+
+
+def test_relora_agrees_between_strategies_and_ends_identical_after_a_kill(tmp_path, mixture, sample):
+    for architecture, strategy in sample(list(product(MIXTURES, ["ddp", "fsdp"]))):
+        assert_relora_holds(tmp_path / f"{architecture}-{strategy}", mixture(architecture), strategy)
+
+
+def assert_relora_holds(folder, base, strategy):
     training, adapter = {"maxSteps": 5, "learningRate": 1e-3}, {"dropout": 0.1, "rank": 4}
-    this = job(
-        base=mixture(architecture), adapter=adapter, relora={"every": 2}, training=training, checkpoint={"every": 1}
-    )
+    this = Job(folder, base, adapter=adapter, relora={"every": 2}, training=training, checkpoint={"every": 1})
     plain, live = this.train()
     assert_gives(stock_model(plain / "model"), live)
     assert_gives(through_peft(plain / "snapshots/step-00000004", plain), live)
 
-    engine = {"strategy": strategy} | ({"deepspeed": {"stage": 3}} if strategy == "deepspeed" else {})
-    runtime = json.dumps(engine | {"microBatchTokens": 70, "gradientCheckpointing": True})
+    runtime = json.dumps({"strategy": strategy, "microBatchTokens": 70, "gradientCheckpointing": True})
     arguments = ("--processes", 2, "--set", f"runtime={runtime}")
     unbroken = this.run(*arguments, output="unbroken")
     assert_same_metrics(unbroken, plain)

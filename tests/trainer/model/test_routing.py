@@ -63,27 +63,25 @@ def test_a_pair_takes_the_mean_of_its_sides(job, tiny):
     assert this.run().column("loss") == pytest.approx([expected], abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("processes", "runtime"),
-    [
-        (1, {"microBatchTokens": 1, "gradientCheckpointing": True}),
-        (1, {"attention": "eager", "gradientCheckpointing": "selective"}),
-        (2, {"strategy": "ddp"}),
-        (2, {"strategy": "fsdp"}),
-        (2, {"strategy": "deepspeed", "deepspeed": {"stage": 3}}),
-    ],
-)
+SPLITS = [
+    (1, {"microBatchTokens": 1, "gradientCheckpointing": True}),
+    (1, {"attention": "eager", "gradientCheckpointing": "selective"}),
+    (2, {"strategy": "ddp"}),
+    (2, {"strategy": "fsdp"}),
+    (2, {"strategy": "deepspeed", "deepspeed": {"stage": 3}}),
+]
+
+
 @pytest.mark.parametrize(("task", "rows"), [("sft", sums(5)), ("dpo", pairs(5)), ("classify", labelled(5))])
-def test_no_split_and_no_shared_prefix_changes_a_step(job, tiny, processes, runtime, task, rows):
+def test_no_split_and_no_shared_prefix_changes_a_step(job, tiny, sample, task, rows):
     """The last step has one row, which leaves a process idle."""
-    model = {"config": BALANCED, "train": ["gate.weight"]}
-    this = job(
-        rows, tiny("qwen3_moe", **MIXTURES["qwen3_moe"]), task=task, model=model, training={"learningRate": 1e-3}
-    )
-    whole, split = this.run(), this.run("--processes", processes, "--set", f"runtime={json.dumps(runtime)}", output="b")
-    assert_same_metrics(split, whole)
-    assert split.column("metrics") == [pytest.approx(step, abs=1e-5) for step in whole.column("metrics")]
+    base, model = tiny("qwen3_moe", **MIXTURES["qwen3_moe"]), {"config": BALANCED, "train": ["gate.weight"]}
+    whole = (this := job(rows, base, task=task, model=model, training={"learningRate": 1e-3})).run()
     assert whole.steps[0]["metrics"]["routerLoss"] > 2
+    for number, (processes, runtime) in enumerate(sample(SPLITS)):
+        split = this.run("--processes", processes, "--set", f"runtime={json.dumps(runtime)}", output=f"split-{number}")
+        assert_same_metrics(split, whole)
+        assert split.column("metrics") == [pytest.approx(step, abs=1e-5) for step in whole.column("metrics")]
 
 
 @pytest.mark.parametrize(

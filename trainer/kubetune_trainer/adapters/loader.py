@@ -11,7 +11,7 @@ from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import AdapterRecord
 from kubetune_trainer.adapters.kinds import adapt
-from kubetune_trainer.adapters.stored import ADAPTER_RECORD, StoredAdapter
+from kubetune_trainer.adapters.stored import StoredAdapter
 from kubetune_trainer.model.variants.classifier import classifier_settings
 from kubetune_trainer.model.weights.balancing import switch_balancing
 from kubetune_trainer.model.weights.config import generating_class
@@ -28,12 +28,6 @@ def job_that_exported(folder: Path) -> Manifest | None:
     """Return the manifest of an export's run, which is known only while it lies in its run directory."""
     run = RunDirectory(folder.absolute().parent)
     return run.manifest() if folder.absolute().name in (MODEL, ADAPTER) and run.record() else None
-
-
-def load_export(folder: Path, trust_remote_code: bool) -> Any:
-    if (folder / ADAPTER_RECORD).exists():
-        return load_adapter(folder, None, trust_remote_code)
-    return _load_model(folder, None, trust_remote_code=trust_remote_code)
 
 
 def load_adapter(folder: Path, model: Any | None, trust_remote_code: bool | None) -> Any:
