@@ -29,7 +29,10 @@ def save_prequantized(folder, form):
     if form == "mxfp4":  # As gpt-oss is published: with no dtype in its config.
         save_tiny_model(folder, "gpt_oss", dtype=torch.bfloat16, **MIXTURES["gpt_oss"], intermediate_size=64)
         return rewrite(folder, _as_mxfp4, quantization_config={"quant_method": "mxfp4"}, dtype=None)
-    save_tiny_model(folder, "qwen3_moe", dtype=torch.bfloat16, **MIXTURES["qwen3_moe"])
+    return store_in_fp8(save_tiny_model(folder, "qwen3_moe", dtype=torch.bfloat16, **MIXTURES["qwen3_moe"]))
+
+
+def store_in_fp8(folder):
     settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [8, 4]}
     return rewrite(folder, _as_fp8, quantization_config=settings)
 
@@ -56,7 +59,7 @@ def _as_mxfp4(name, weight):
 
 
 def _as_fp8(name, weight):
-    if not name.endswith("_proj.weight"):
+    if not name.endswith("_proj.weight") or weight.ndim != 2:
         return {name: weight}
     blocks = weight.float().view(len(weight) // 8, 8, -1, 4)
     scales = blocks.abs().amax((1, 3), keepdim=True) / 448

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from safetensors.torch import load_file
 import kubetune
 from kubetune_api.errors import InputError
 from kubetune_trainer.model.weights.prequantized import Prequantized
+from tests.support.encoders import save_multimodal_model
+from tests.support.hub import UseHub, running_hub
+from tests.support.jobs import labelled
 from tests.support.models import save_tiny_model
-from tests.support.prequantized import FORMS, rewrite, save_prequantized, unpacked_by_transformers
+from tests.support.prequantized import FORMS, rewrite, save_prequantized, store_in_fp8, unpacked_by_transformers
 from tests.support.reference import PROBE, stock_logits, stock_loss, stock_model
 
 FP8 = torch.float8_e4m3fn
@@ -109,3 +113,31 @@ def test_a_tensor_that_the_model_passes_over_is_exported_unpacked(job, tmp_path)
     base.save(tmp_path / "saved", base.load())
     extras = {name: t.tolist() for name, t in load_file(tmp_path / "saved/model.safetensors").items() if "mtp" in name}
     assert extras == {"mtp.weight": [[3, 3], [3, 3]]}
+
+
+def from_the_hub(this, tmp_path, folder):
+    with running_hub() as hub:
+        hub.push("someone/fp8", folder)
+        return this.run("--set", "model.name=someone/fp8", fault=UseHub(hub.url, tmp_path / "cache"))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["own code", "multimodal", "classifier"])
+def test_any_kind_of_model_on_the_hub_may_be_stored_in_fp8(job, tmp_path, kind):
+    folder, rows, spec = tmp_path / "base", None, {}
+    if kind == "multimodal":
+        save_multimodal_model(folder, "qwen3_5")
+    else:
+        save_tiny_model(folder, dtype=torch.bfloat16)
+    if kind == "own code":
+        (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): ...")
+        rewrite(folder, lambda name, weight: {name: weight}, auto_map={"AutoModelForCausalLM": "own.Own"})
+        spec = {"model": {"trustRemoteCode": True}}
+    elif kind == "classifier":
+        rows, spec = labelled(5), {"task": "classify"}
+    this = job(rows, shutil.copytree(folder, tmp_path / "plain"), **spec)
+    runs = from_the_hub(this, tmp_path, store_in_fp8(folder)), this.run(output="unquantised")
+    assert 0 < abs(runs[0].column("loss")[0] - runs[1].column("loss")[0]) < 0.03
+    exported, expected = (load_file(run / "model/model.safetensors") for run in runs)
+    assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in expected.items()}
+    assert len({(run / "model/config.json").read_text() for run in runs}) == 1

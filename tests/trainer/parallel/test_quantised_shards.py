@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import sums
 from tests.support.reference import assert_same_metrics
@@ -26,6 +27,12 @@ def test_qlora_on_two_processes_follows_one_and_resumes_exactly_after_a_merge(jo
     this.start(*arguments, fault=MidStep(4, power_cut, rank=1)).expect(-signal.SIGKILL)
     assert "Resuming from step 3" in this.start(*arguments).expect(0).err
     assert this.run_at().outcome == unbroken.outcome
+
+
+@pytest.mark.long
+def test_zero_splits_the_optimizer_of_a_quantised_mixture(job, tiny):
+    this = job(sums(12), tiny("qwen3_moe", **MIXTURES["qwen3_moe"]), model={"quantization": "nf4"}, **SPEC)
+    assert_same_metrics(this.run("--processes", 2, "--set", "runtime.strategy=deepspeed"), this.run(output="1"))
 
 
 @pytest.mark.sampled
