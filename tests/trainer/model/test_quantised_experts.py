@@ -77,6 +77,7 @@ def test_a_router_is_never_packed_and_nor_are_the_experts_of_a_run_that_began_wi
     assert packed() == {"gate.wg"}
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize(("architecture", "kind"), [("qwen3_moe", "nf4"), ("gpt_oss", "nf4"), ("deepseek_v3", "int8")])
 def test_under_fsdp_it_follows_one_process_and_resumes_exactly_after_a_merge(job, tiny, architecture, kind):

@@ -35,6 +35,7 @@ def test_zero_splits_the_optimizer_of_a_quantised_mixture(job, tiny):
     assert_same_metrics(this.run("--processes", 2, "--set", "runtime.strategy=deepspeed"), this.run(output="1"))
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
 @pytest.mark.parametrize(

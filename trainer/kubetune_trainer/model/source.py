@@ -152,7 +152,7 @@ class ModelSource:
         if snapshot:
             config = AutoConfig.from_pretrained(snapshot, **self._trust)
             switch_balancing(config, on=bool(balancing_coefficient(self.config.get_text_config())))
-            model, _ = from_pretrained(self.auto_class, str(snapshot), config, dtype="auto", **self._trust)
+            model, _ = from_pretrained(self.auto_class, str(snapshot), config, None, dtype="auto", **self._trust)
             return model.requires_grad_(False)
         if self.inputs.model_commit:
             with TemporaryDirectory() as folder:  # If the Hub were down at the export, these would pass for absent.

@@ -142,7 +142,7 @@ def _unpack_mxfp4(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tenso
     return stack
 
 
-def _unpack_fp8(codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def _unpack_fp8(codes: Tensor, scales: Tensor, block: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     weight, (rows, columns) = torch.empty(codes.shape, dtype=dtype), codes.shape[-2:]
     each = (tensor.view(-1, *tensor.shape[-2:]) for tensor in (weight, codes, _as_grid(_as_floats(scales), codes)))
     for matrix, own, grid in zip(*each, strict=True):
