@@ -7,6 +7,7 @@ import pytest
 from kubetune_api.errors import InputError
 from kubetune_trainer.data.encoding.prompts import PromptEncoder
 from kubetune_trainer.data.formats.prompts import find_prompt
+from kubetune_trainer.data.sampling.leakage import log_repeated_rows
 from kubetune_trainer.data.sampling.splits import load_splits
 from kubetune_trainer.data.sampling.stream import Stream
 from kubetune_trainer.training.batch_loader import instructed
@@ -53,6 +54,15 @@ def test_a_share_that_is_held_out_has_the_origins_of_its_own_lines(job, tmp_path
         )
         assert row.prompt.input_ids.tolist() == served_prompt(tokenizer, [user(f"Add.\n\n{name}")])
         assert not any(f"{name}<" in tokenizer.decode(other.input_ids) for other in trained)
+
+
+def test_a_held_out_row_that_is_also_trained_is_found_whatever_its_instruction(job, tmp_path, caplog):
+    (tmp_path / "instructions.txt").write_text("Add.\nWork out the sum of these.\n")
+    data = {"instructionFile": "instructions.txt", "validationFraction": 0.5, "testFraction": 0.25}
+    this = job(sums(1) * 8, data=data)
+    log_repeated_rows(this.manifest.spec, this.splits())
+    assert "3 of 3 validation rows also occur" in caplog.text
+    assert "1 of 1 test rows also occur" in caplog.text
 
 
 @pytest.mark.parametrize(

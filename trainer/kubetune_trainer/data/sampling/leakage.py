@@ -43,7 +43,7 @@ def log_repeated_rows(spec: Spec, splits: Splits) -> None:
         return
     trained = _hashes(splits.train)
     for split, rows in held_out.items():
-        repeated = np.count_nonzero(np.isin(_hashes(rows), trained))
+        repeated = np.count_nonzero(np.isin(_hashes(splits.as_trained.get(split, rows)), trained))
         # Blocks of the same text seldom begin at the same token, so that finding none proves nothing.
         if repeated or (spec.data.validation_fraction and not splits.is_blocks):
             level = logging.WARNING if repeated else logging.INFO

@@ -41,6 +41,8 @@ class Splits:
     """Those of the training sources, unless they are streamed."""
     is_blocks: bool
     """Whether the rows are blocks of documents that were concatenated."""
+    as_trained: dict[str, Rows]
+    """The splits that were drawn from the training sources, with the tokens that they would have had in training."""
 
     def token_ids(self) -> tuple[set[int], set[int]]:
         """Return the tokens that training reads, and those that it predicts. A stream's first rows stand for all."""
@@ -72,33 +74,33 @@ def load_splits(manifest: Manifest, inputs: Inputs, encoder: Encoder) -> Splits:
     groups = set(train.groups) if train else set()
     if train and data.validation_fraction:
         train, validation = _hold_out(train, "validation", data.validation_fraction, seed, encoder.makes_blocks)
-        validation = _as_held_out(validation, sources["train"], tables["train"], encoder)
     if validation and data.test_fraction:
         validation, test = _hold_out(validation, "test", data.test_fraction, seed, encoder.makes_blocks)
+    drawn = {"validation": validation, "test": None if data.test else test} if data.validation_fraction else {}
+    as_trained = {split: rows for split, rows in drawn.items() if rows}
+    again = {
+        split: _as_held_out(rows, sources["train"], tables["train"], encoder) for split, rows in as_trained.items()
+    }
+    validation, test = again.get("validation", validation), again.get("test", test)
     images = {
         name: digest for some in tables.values() for table in some for name, digest in table.image_files().items()
     }
     mix = _mixed(train, tables["train"], data.train, seed) if train else Stream(sources["train"], encoder, data, seed)
-    return Splits(mix, validation, test, groups, images, tables.get("train", []), encoder.makes_blocks)
+    return Splits(mix, validation, test, groups, images, tables.get("train", []), encoder.makes_blocks, as_trained)
 
 
 def load_held_out(manifest: Manifest, inputs: Inputs, encoder: Encoder, split: str) -> Rows:
     """Return the validation or the test rows of `load_splits`, and read only the sources that those come from."""
     data, seed = manifest.spec.data, manifest.spec.training.seed
-
-    def load(name: str) -> tuple[list[PinnedSource], list[TokenTable], Rows | None]:
-        sources = sources_of(manifest, inputs, name)
-        return sources, (tables := _load(sources, encoder, name)), _joined(tables)
-
-    is_given = split == "test" and not data.test_fraction
-    sources, tables, rows = load("test" if is_given else "train" if data.validation_fraction else "validation")
-    if rows and data.validation_fraction and not is_given:
-        _, rows = _hold_out(rows, "validation", data.validation_fraction, seed, encoder.makes_blocks)
-        rows = _as_held_out(rows, sources, tables, encoder)
+    name = "test" if split == "test" and data.test else "train" if data.validation_fraction else "validation"
+    sources = sources_of(manifest, inputs, name)
+    rows = _joined(tables := _load(sources, encoder, name))
     assert rows
+    if name == "train":
+        _, rows = _hold_out(rows, "validation", data.validation_fraction, seed, encoder.makes_blocks)
     if data.test_fraction:
         rows = _hold_out(rows, "test", data.test_fraction, seed, encoder.makes_blocks)[split == "test"]
-    return rows
+    return _as_held_out(rows, sources, tables, encoder) if name == "train" else rows
 
 
 def _load(sources: list[PinnedSource], encoder: Encoder, split: str) -> list[TokenTable]:
@@ -144,7 +146,7 @@ def _hold_out(rows: Rows, split: str, fraction: float, seed: int, is_blocks: boo
     return rows.select(np.sort(order[count:])), rows.select(np.sort(order[:count]))
 
 
-def _as_held_out(rows: Rows, sources: list[PinnedSource], tables: list[TokenTable], encoder: Encoder) -> Rows | None:
+def _as_held_out(rows: Rows, sources: list[PinnedSource], tables: list[TokenTable], encoder: Encoder) -> Rows:
     """Encode rows of the training sources again, alone: with their origins, and with the first instruction."""
     if encoder.makes_blocks:
         return rows
@@ -154,7 +156,7 @@ def _as_held_out(rows: Rows, sources: list[PinnedSource], tables: list[TokenTabl
         if len(own):
             again.append(tokenised(replace(source, only=frozenset(table.numbers(own))), encoder, training=False)[0])
         start += len(table)
-    return _joined(again)
+    return _joined(again) or rows
 
 
 def _mixed(rows: Rows, tables: list[TokenTable], sources: list[Source], seed: int) -> Rows:
