@@ -20,6 +20,8 @@ from kubetune_trainer.model.weights.experts import Stack, fused_experts, stacks_
 
 _MOST_COPIED = 2**29
 """The elements of the largest stack that is unpacked or cast whole."""
+_FEW_ROUTES = 8
+"""With no more for each expert, as in generation, a CPU loses more to a loop in Python than it gains from its cache."""
 
 
 class LowRank(NamedTuple):
@@ -85,10 +87,12 @@ def _with_norms(experts: Any, terms: list[LowRank | None], x: Tensor, choices: T
 
 def _takes_grouped_kernel(stack: Stack, x: Tensor, routes: int) -> bool:
     count, *widths = stack.shape
-    if not x.is_cuda or any(width % ALIGNMENT for width in widths):
+    if any(width % ALIGNMENT for width in widths):
         return False
-    generation = torch.cuda.get_device_capability(x.device)[0]
     is_copied = stack.is_packed or stack.weight.dtype != x.dtype
+    if not x.is_cuda:  # In 16 bits every expert's A and B would be cast, also the idle ones'.
+        return x.is_cpu and not is_copied and count * (x.dtype != torch.float32) <= routes <= _FEW_ROUTES * count
+    generation = torch.cuda.get_device_capability(x.device)[0]
     if generation < 8 or (is_copied and math.prod(stack.shape) > _MOST_COPIED):
         return False
     # Elsewhere torch loops over all the experts itself, which does not pay while most are idle, as in generation.

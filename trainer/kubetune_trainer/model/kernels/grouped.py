@@ -1,7 +1,7 @@
 """Grouped products: each expert's matrix times the tokens that were routed to it.
 
 A route is a token with one of the experts that it chose. Routes are sorted by expert, and a group is those that one
-product computes: all of them in a GPU's grouped kernel, and otherwise one expert's, which then stay in a CPU's cache.
+product computes: all of them in torch's grouped kernel, or one expert's, which then stay in a CPU's cache.
 """
 
 from abc import ABC, abstractmethod
