@@ -195,7 +195,9 @@ class DecoderRunner(ModelRunner):
         try:
             self.model.set_attn_implementation(PACKED_ATTENTION)
             self.padded = False
-            after_first, after_other = (self.hidden_states([before, last])[4:] for before in (first, other))
+            # Both passes have the same tokens, so that each expert's product has the same size, and rounds alike.
+            orders = ([first, last, other], [other, last, first])
+            after_first, after_other = (self.hidden_states(rows)[4:8] for rows in orders)
             if distance(after_first, expected) < tolerance and distance(after_first, after_other) < tolerance / 100:
                 return None
             blocker = "one row would affect the next"
