@@ -127,6 +127,7 @@ def prepare_run(config: WorkerConfig, download: bool) -> None:
     if classifies:
         preflight.check_trained_layers(base)
     Evaluator(base, splits)  # It refuses settings that the rows cannot meet.
+    TASKS[spec.task].objective(base)  # It loads the rewards.
     batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world, spec.least_steps).check()
     if download:
         _download(base)
