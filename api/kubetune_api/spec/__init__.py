@@ -90,7 +90,7 @@ class Spec(Section):
     @model_validator(mode="after")
     def _check_metric_names(self) -> Self:
         """Check the names that refer to scorers. In CEL this would cost more than the API server allows."""
-        for field, scorers in {"rewards": self.rewards, "evaluation.metrics": self.scorers}.items():
+        for field, scorers in (("rewards", self.rewards), ("evaluation.metrics", self.scorers)):
             if name := repeated_name(scorers):
                 raise field_error(field, f"two scorers are named {name}. Give one another name")
         own, scored = OWN_METRICS[self.task], [scorer.metric for scorer in self.scorers]
