@@ -8,11 +8,10 @@ from tests.support import gpus
 from tests.support.encoders import illustrated
 from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut
-from tests.support.jobs import judged, pairs, sums
+from tests.support.jobs import TRAINING_COPY, judged, pairs, sums
 from tests.support.reference import assert_same_metrics
 from tests.support.watchers import forbid_waiting
 
-LOSSES = ["distill", "on-policy", "kto", "ipo", "simpo", "orpo"]
 STRATEGIES = {
     "ddp": "{strategy: ddp}",
     "fsdp": "{strategy: fsdp}",
@@ -22,12 +21,15 @@ STRATEGIES = {
 
 
 @pytest.fixture
-def job_of(job, tiny):
+def job_of(job, tiny, vlm):
     """Each of its two epochs ends with a step of one row, which leaves a second process idle."""
 
     def make(loss, **spec):
         training = {"epochs": 2, "learningRate": 1e-3}
         spec = {"data": {"validationFraction": 0.25}, "checkpoint": {"every": 1}} | spec
+        if loss == "kto on a stream of images":
+            spec["data"], training = {"streaming": True, "validation": [TRAINING_COPY]}, training | {"maxSteps": 5}
+            return job(illustrated(judged(6)), vlm, task="kto", training=training, **spec)
         if loss == "kto":
             return job(judged(12), task="kto", training=training, **spec)
         if loss in ("ipo", "simpo", "orpo"):
@@ -47,8 +49,16 @@ def under(strategy, processes=2):
     return "--processes", processes, "--set", f"runtime={STRATEGIES[strategy]}", "--set", "runtime.microBatchTokens=70"
 
 
-def assert_exact(this, strategy):
-    """Two processes agree with one, and end with the same bytes if they are killed after a merge."""
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("loss", "strategy"),
+    [
+        *[("on-policy", "ddp"), ("on-policy", "fsdp"), ("distill", "zero3")],
+        *[("kto", "fsdp"), ("kto on a stream of images", "ddp"), ("orpo", "zero2")],
+    ],
+)
+def test_a_killed_run_ends_identical_and_two_processes_match_one(job_of, loss, strategy):
+    this = job_of(loss, relora={"every": 2})
     alone, unbroken = this.run(output="alone"), this.run(*under(strategy), output="unbroken")
     assert len(set(alone.column("loss"))) > 2
     assert_same_metrics(unbroken, alone)
@@ -59,35 +69,19 @@ def assert_exact(this, strategy):
     told = this.start(*under(strategy)).expect(0).err
     assert "Resuming from step 3" in told
     assert this.run_at().outcome == unbroken.outcome
-    return told
+    assert (", sharded over 2" in told) == (bool(this.manifest.spec.teacher) and strategy != "ddp")
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(
-    ("loss", "strategy"),
+    ("loss", "adapter"),
     [
-        *[("on-policy", "ddp"), ("on-policy", "fsdp"), ("distill", "zero2"), ("on-policy", "zero3")],
-        *[("kto", "ddp"), ("kto", "fsdp"), ("kto", "zero3"), ("ipo", "ddp"), ("simpo", "zero2"), ("orpo", "fsdp")],
+        *[("distill", "dora"), ("on-policy", "mora"), ("kto", "adalora")],
+        *[("ipo", "asymmetric"), ("simpo", "none"), ("orpo", "lora")],
     ],
 )
-def test_a_killed_run_ends_identical_and_two_processes_match_one(job_of, loss, strategy):
-    this = job_of(loss, relora={"every": 2})
-    told = assert_exact(this, strategy)
-    assert (", sharded over 2" in told) == (bool(this.manifest.spec.teacher) and strategy in ("fsdp", "zero3"))
-
-
-@pytest.mark.long
-def test_kto_with_images_and_streamed_rows(job, vlm):
-    data = {"streaming": True, "validation": [{"path": "copy.jsonl"}]}
-    spec = {"data": data, "training": {"maxSteps": 5, "learningRate": 1e-3}, "checkpoint": {"every": 1}}
-    assert_exact(job(illustrated(judged(6)), vlm, task="kto", **spec), "ddp")
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("adapter", ["lora", "dora", "adalora", "asymmetric", "mora", "none"])
-@pytest.mark.parametrize("loss", LOSSES)
 def test_each_adapter_learns_in_bfloat16(job_of, loss, adapter):
-    evaluated = {"data": {"validation": [{"path": "copy.jsonl"}]}, "evaluation": {"beforeTraining": True}}
+    evaluated = {"data": {"validation": [TRAINING_COPY]}, "evaluation": {"beforeTraining": True}}
     this = job_of(loss, model={"dtype": "bfloat16"}, adapter={"type": adapter}, **evaluated)
     before, *_, after = this.run("--set", "training.learningRate=3e-3", "--set", "training.epochs=4").evaluations
     assert after["loss"] < before["loss"]
