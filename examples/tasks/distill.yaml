@@ -11,5 +11,5 @@ spec:
     train: [{path: data/capitals.jsonl}]
     validation: [{path: data/capitals-reworded.jsonl}]
   sampling: {maxNewTokens: 24}
-  training: {epochs: 2, batchSize: 4, learningRate: 5e-4, onPolicyRatio: 0.5}
+  training: {epochs: 2, batchSize: 4, divergence: reverse, onPolicyRatio: 0.5}
   evaluation: {beforeTraining: true, samples: 1, maxNewTokens: 24}

@@ -9,5 +9,5 @@ spec:
   data:
     train: [{path: data/brief.jsonl}]
     validationFraction: 0.25
-  training: {preferenceLoss: ipo, epochs: 4, batchSize: 3, beta: 0.1}
+  training: {preferenceLoss: ipo, epochs: 2, batchSize: 3, beta: 0.1}
   evaluation: {beforeTraining: true, samples: 1, maxNewTokens: 24}

@@ -9,5 +9,5 @@ spec:
   data:
     train: [{path: data/brief.jsonl}]
     validationFraction: 0.25
-  training: {preferenceLoss: simpo, epochs: 4, batchSize: 3, beta: 2, simpoGamma: 0.5}
+  training: {preferenceLoss: simpo, epochs: 2, batchSize: 3, beta: 2, simpoGamma: 0.5}
   evaluation: {beforeTraining: true, samples: 1, maxNewTokens: 24}
