@@ -13,7 +13,7 @@ from kubetune_api.base import leaves
 from kubetune_api.inputs import defining_mounts
 from kubetune_api.job import API_VERSION, KIND
 from kubetune_api.spec import Spec
-from kubetune_api.spec.cluster import WORKSPACE
+from kubetune_api.spec.cluster import WORKSPACE, Volume, VolumeMount
 
 Object = dict[str, Any]
 """A Kubernetes object, as on the wire."""
@@ -91,9 +91,13 @@ class Identity:
 
 def volumes_hash(spec: Spec) -> str | None:
     """Hash what is mounted where the job's inputs are read, if anything is."""
+    return mounts_hash(defining_mounts(spec))
+
+
+def mounts_hash(mounts: list[tuple[VolumeMount, Volume]]) -> str | None:
     mounted = {
         f"{mount.mount_path.rstrip('/')} {name}": value
-        for mount, volume in defining_mounts(spec)
+        for mount, volume in mounts
         for name, value in leaves(volume.to_dict() | {"name": None, "subPath": mount.sub_path})
         if name.rpartition(".")[2] not in _ACCESS_FIELDS
     }

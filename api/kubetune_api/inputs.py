@@ -52,6 +52,10 @@ def defining_mounts(spec: Spec) -> list[tuple[VolumeMount, Volume]]:
     return _mounts_of(spec, _defining_paths(spec))
 
 
+def metric_mounts(spec: Spec) -> list[tuple[VolumeMount, Volume]]:
+    return _mounts_of(spec, metric_paths(spec).values())
+
+
 def input_mounts(spec: Spec) -> list[tuple[VolumeMount, Volume]]:
     """List the mounts from which any input is read."""
     return _mounts_of(spec, [*_defining_paths(spec), *metric_paths(spec).values()])

@@ -26,7 +26,7 @@ def test_bad_data_fails_at_once_in_the_trainers_words(backend, submit, volume, t
     assert len(kept) == 2 or backend == "job"
 
 
-def test_suspend_resume_edit_and_revert(submit, volume):
+def test_suspend_resume_edit_revert_and_run_out_of_time(submit, volume):
     job = submit("edited")
     first = job.until_past(0)["runId"]
 
@@ -48,6 +48,13 @@ def test_suspend_resume_edit_and_revert(submit, volume):
     status = job.until(lambda status: status["runId"] == first and "checkpoint" in status)
     assert status["checkpoint"]["step"] >= reached
     assert (status["attempt"], status["restarts"]) == (4, 0)
+
+    job.until_past(saved := status["checkpoint"]["step"])
+    job.edit(cluster={"activeDeadlineSeconds": 1})
+    job.until_phase("Failed")
+    status = eventually(lambda: (status := job.status)["checkpoint"]["step"] > saved and status)
+    assert (ready(status)["reason"], status["attempt"]) == ("DeadlineExceeded", 4)
+    assert status["checkpoint"]["step"] == status["progress"]["step"]
 
 
 def test_a_pod_that_vanishes_while_the_operator_is_down(backend, submit, operator):
@@ -100,16 +107,6 @@ def test_the_jobs_own_claim(submit, namespace, delete_with_job):
     eventually(lambda: bool(claim()["metadata"].get("ownerReferences")) == delete_with_job)
     job.delete()
     eventually(lambda: job.pod_names() == [] and (claim() is None) == delete_with_job)
-
-
-def test_the_deadline_saves_and_fails(submit):
-    job = submit("overdue")
-    job.until_past(0)
-    job.edit(cluster={"activeDeadlineSeconds": 1})
-    job.until_phase("Failed")
-    status = eventually(lambda: "checkpoint" in (status := job.status) and status)
-    assert (ready(status)["reason"], status["attempt"]) == ("DeadlineExceeded", 1)
-    assert status["checkpoint"]["step"] == status["progress"]["step"]
 
 
 def test_a_job_that_is_deleted_and_applied_again_waits_for_its_old_pod(submit, namespace):

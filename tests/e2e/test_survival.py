@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.cluster import eventually
 from tests.support.jobs import digest, sums, write_rows
+from tests.support.rewards import GRPO, REWARDS, questions
 
 pytestmark = pytest.mark.e2e
 
@@ -67,8 +68,10 @@ def undisturbed(apply_job, volume, tmp_path_factory):
 
 
 def test_a_tiny_model_ends_as_if_nothing_had_happened(
-    backend, undisturbed, submit, volume, operator, tiny_model, tmp_path
+    kubeflow, undisturbed, submit, volume, operator, tiny_model, tmp_path
 ):
+    """As a PyTorchJob, where those run. The next test has the other backend."""
+    backend = "pytorchjob" if kubeflow else "job"
     job = submit(f"tiny-{backend}", training={"maxSteps": TINY_STEPS}, cluster={"nodes": 2, "backend": backend})
     status = survive(job, volume, steps=TINY_STEPS, after_step=0, timeout=300)
 
@@ -91,19 +94,33 @@ def test_a_tiny_model_ends_as_if_nothing_had_happened(
     eventually(lambda: job.pod_names() == [])
 
 
-def test_relora_ends_as_if_nothing_had_happened(submit, volume, tmp_path):
-    every = 25
-    spec = {"relora": {"every": every}, "training": {"maxSteps": TINY_STEPS}, "cluster": {"nodes": 2}}
-    expected = submit("relora-undisturbed", **spec).until_phase("Succeeded")
-    job = submit("relora", **spec)
-    status = survive(job, volume, steps=TINY_STEPS, after_step=2 * every, timeout=300)
+def test_grpo_under_relora_ends_as_if_nothing_had_happened(submit, volume, tmp_path):
+    steps, every = 60, 10
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    volume.upload(tmp_path / "rewards.py", "rewards.py")
+    volume.upload(write_rows(tmp_path / "questions", questions(40)), "questions.jsonl")
+    spec = GRPO | {
+        "adapter": {"dropout": 0},
+        "relora": {"every": every},
+        "data": {"train": [{"path": "questions.jsonl"}]},
+        "training": {"maxSteps": steps},
+        "cluster": {"nodes": 2, "backend": "job"},
+    }
+    expected = submit("grpo-undisturbed", **spec).until_phase("Succeeded")
+    job = submit("grpo", **spec)
+    status = survive(job, volume, steps=steps, after_step=every, timeout=300)
 
     models = [volume.download(s["model"]["path"], tmp_path / name) for name, s in (("a", expected), ("b", status))]
     assert digest(models[0]) == digest(models[1])
-    last = TINY_STEPS - every
-    assert status["snapshot"] == {"step": last, "path": f"/workspace/relora/{status['runId']}/snapshots/step-{last:08}"}
+    logs = [volume.read(f"{one['model']['path']}/../metrics.jsonl").splitlines() for one in (expected, status)]
+    rewards = [[json.loads(line)["reward"] for line in lines] for lines in logs]
+    assert rewards[0] == rewards[1]
+    assert sum(rewards[0][-every:]) > sum(rewards[0][:every])
+    last = steps - every
+    assert status["snapshot"] == {"step": last, "path": f"/workspace/grpo/{status['runId']}/snapshots/step-{last:08}"}
     events = job.namespace.kubectl("events", "--for", f"finetunejob/{job.name}")
-    assert all(f"adapter of step {step}." in events for step in range(every, TINY_STEPS, every))
+    assert all(f"adapter of step {step}." in events for step in range(every, steps, every))
+    assert len(job.find("job", attempt=2)) == 1
 
 
 @pytest.fixture(scope="module")

@@ -136,7 +136,7 @@ def _latest(lines: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
     return {
         str(line.get("split")): {
             name: value
-            for name, value in (line | dict(line.get("metrics") or {})).items()
+            for name, value in (line | line["metrics"] if isinstance(line.get("metrics"), dict) else line).items()
             if name not in _NOT_METRICS and type(value) in (int, float) and math.isfinite(value)
         }
         for line in lines

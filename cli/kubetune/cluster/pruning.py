@@ -115,7 +115,7 @@ def _free_checkpoints(found: Found, name: str | None, confirm: Callable[[], None
         plans += [(workspace, plan)] if plan else []
     if not plans:
         return say("No finished run has a checkpoint to spare. --run RUN_ID removes a whole run")
-    say("The models stay. These runs can then no longer be exported again, or go on under other early stopping")
+    say("The models stay. These runs can then not be exported or scored again, continued, or stopped at another step")
     confirm()
     freed = 0
     for workspace, plan in plans:

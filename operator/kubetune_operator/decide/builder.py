@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, Final
 
 from kubetune_api.claims import is_placed_by_first_pod
-from kubetune_api.identity import digest
+from kubetune_api.identity import digest, mounts_hash
+from kubetune_api.inputs import metric_mounts
 from kubetune_api.kueue import DEFAULT_QUEUE
 from kubetune_api.objects import Reason
 from kubetune_api.runid import step_selection
@@ -201,6 +202,8 @@ def export_hash(spec: Spec) -> str:
     judging = {"require", "metrics", "metric_rows", "max_new_tokens"} if spec.scorers else {"require"}
     selection = step_selection(spec) | spec.evaluation.model_dump(mode="json", include=judging, exclude_defaults=True)
     selection |= {"changedDefaults": spec.changed_defaults} if spec.changed_defaults else {}  # The run id hides them.
+    if scripts := mounts_hash(metric_mounts(spec)):
+        selection["volumes"] = scripts
     return digest(spec.export.model_dump_json(exclude_defaults=True) + (json.dumps(selection) if selection else ""))
 
 

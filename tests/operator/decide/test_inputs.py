@@ -44,6 +44,14 @@ def test_another_volume_where_inputs_are_read_makes_another_run(path, mount, run
     assert (status.phase, status.model is None) == (("Running", True) if runs_again else ("Succeeded", False))
 
 
+def test_another_volume_of_a_metrics_file_judges_the_same_run_again():
+    metrics = [{"type": "python", "function": "/code/score.py:score"}]
+    world = succeeded(backends=["job"], evaluation={"metrics": metrics}, cluster=mounting("v1", "/code"))
+    before = world.status.run_id, owner(world)
+    world.edit(cluster=mounting("v2", "/code"))
+    assert (world.settle().status.phase, world.status.run_id, owner(world)) == ("Running", *before)
+
+
 def test_the_status_follows_the_directory_that_the_trainer_takes():
     data = {"train": [{"path": "/data/train.jsonl"}]}
     world = World(backends=["job"], data=data, cluster=mounting("v1")).settle()

@@ -15,7 +15,14 @@ from kubetune_trainer.inputs import origin, upstream
 from kubetune_trainer.inputs.image_files import current_digest
 from kubetune_trainer.inputs.locations import OBJECT_STORES, LocalPath, is_documentation, matches, samples
 from kubetune_trainer.storage.checksums import hash_files
-from kubetune_trainer.storage.rundir import IMAGES, RECORD, RunDirectory, how_to_start_again
+from kubetune_trainer.storage.rundir import (
+    EXPORT_RECORD,
+    IMAGES,
+    RECORD,
+    RunDirectory,
+    how_to_start_again,
+    read_export_record,
+)
 
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja"}
 _TOKENIZER_FILES = {"merges.txt", "vocab.txt"}
@@ -198,7 +205,13 @@ def _file_paths(manifest: Manifest) -> dict[str, str]:
 
 
 def _defines_a_model(file: Path) -> bool:
-    return file.is_file() and (file.suffix in (*_MODEL_SUFFIXES, ".py") or file.name in _TOKENIZER_FILES)
+    is_read = file.suffix in (*_MODEL_SUFFIXES, ".py") or file.name in _TOKENIZER_FILES
+    return file.is_file() and is_read and not _lists_an_export(file)
+
+
+def _lists_an_export(file: Path) -> bool:
+    """Whether it is kubetune's export.json, which changes with the model card."""
+    return file.name == EXPORT_RECORD and bool((record := read_export_record(file.parent)) and record.run_id)
 
 
 def _model_paths(manifest: Manifest) -> dict[str, Path]:
@@ -208,7 +221,7 @@ def _model_paths(manifest: Manifest) -> dict[str, Path]:
 def _hash_model(path: Path) -> str:
     digest = hashlib.sha256()
     files = [file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES] if path.is_dir() else [path]
-    for file in sorted(filter(Path.is_file, files)):
+    for file in sorted(file for file in files if file.is_file() and not _lists_an_export(file)):
         size = file.stat().st_size
         with file.open("rb") as content:
             digest.update(f"{file.name} {size}".encode() + samples(content, size))

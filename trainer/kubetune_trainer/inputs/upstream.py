@@ -16,11 +16,15 @@ _FIELD = "model.fromJob"
 
 
 def resolve(manifest: Manifest, runs: Path) -> Manifest:
-    """Point model.fromJob at a run under `runs`/NAME: that of model.revision, else the one that was run last."""
+    """Point model.fromJob at a run under `runs`/NAME: that of model.revision, else the one that was run last.
+
+    Where the current folder has no such runs, those beside the manifest count.
+    """
     model = manifest.spec.model
     if not model.from_job:
         return manifest
-    folder = (runs / model.from_job).absolute()
+    places = [start / runs / model.from_job for start in (Path.cwd(), manifest.base_dir)]
+    folder = next(filter(_runs_in, places), places[0])
     if not is_unresolved(manifest.spec):
         if manifest.upstream and manifest.upstream.exists():
             return manifest
@@ -32,7 +36,7 @@ def resolve(manifest: Manifest, runs: Path) -> Manifest:
             f"{_FIELD}: {folder} holds no run of job {model.from_job}. Run that job first, from this folder"
         )
     latest = max(candidates, key=_last_run_at)
-    _refuse_cycle(manifest.name, latest)
+    _refuse_cycle(manifest, latest)
     revision = _revision_of(latest, model.from_job)
     log.info("Starting from the model of job %s, in %s", model.from_job, latest.root)
     return replace(manifest, spec=at_revision(manifest.spec, revision), upstream=latest.root)
@@ -83,14 +87,11 @@ def _revision_of(directory: RunDirectory, job: str) -> str:
     return revision_of(_name_of(directory), model_digest(directory / MODEL))
 
 
-def _refuse_cycle(job: str, directory: RunDirectory) -> None:
+def _refuse_cycle(manifest: Manifest, directory: RunDirectory) -> None:
     """Refuse a run that stems from this job. Each of the two would start a new run of the other, without end."""
-    chain, folder = [job], directory.root
-    while (folder / RECORD).exists():
-        earlier = RunDirectory(folder).manifest()
-        if earlier.name in chain:
-            names = " -> ".join([*chain, earlier.name])
-            raise InputError(f"{_FIELD} forms a cycle: {names}. Give one of these jobs a model.name")
-        if earlier.upstream is None:
-            return
-        chain, folder = [*chain, earlier.name], earlier.upstream
+    chain = [manifest.name, str(manifest.spec.model.from_job)]
+    while directory.record() and (earlier := directory.manifest()).upstream:
+        chain.append(name := str(earlier.spec.model.from_job))
+        if name in chain[:-1]:
+            raise InputError(f"{_FIELD} forms a cycle: {' -> '.join(chain)}. Give one of these jobs a model.name")
+        directory = RunDirectory(earlier.upstream)
