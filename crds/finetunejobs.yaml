@@ -332,8 +332,8 @@ spec:
                     - float16
                     default: auto
                   quantization:
-                    description: Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or
-                      in 8.
+                    description: Hold the frozen linear layers and experts, but for the head and routers, in 4 bits (double
+                      quantised) or in 8.
                     type: string
                     enum:
                     - none

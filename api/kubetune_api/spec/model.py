@@ -43,7 +43,7 @@ class ModelSpec(Section):
     auto is bfloat16 where the hardware does it natively, and float16 on a T4 or V100 unless the model overflows it.
     float16 scales the loss."""
     quantization: Literal["none", "nf4", "int8"] = "none"
-    """Hold the frozen linear layers, but for the head, in 4 bits (with double quantisation) or in 8."""
+    """Hold the frozen linear layers and experts, but for the head and routers, in 4 bits (double quantised) or in 8."""
     positions: Literal["rope", "alibi", "bipe-rope", "bipe-alibi"] | None = None
     """How positions are encoded. Default: as the model has them. A change needs fromScratch and a Llama config."""
     rope_scaling: RopeScaling | None = None
