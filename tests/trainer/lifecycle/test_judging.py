@@ -62,7 +62,7 @@ def test_an_edited_scorer_refuses_a_resume_only_where_early_stopping_follows_it(
     this.start(fault=MidStep(2, terminate_the_command)).expect(75)
     score(tmp_path, 2)
     assert "earlyStopping follows mine, and step 1 was not scored with" in this.start().expect(2).err
-    assert [line["metrics"]["mine"] for line in this.run(*evaluation(**MINE)).evaluations] == [1, 2]
+    assert [line["metrics"]["mine"] for line in this.run(*evaluation(**MINE)).evaluations] == [1, 2, 2]
 
 
 def test_a_result_with_every_metric_fits_a_termination_message():
