@@ -43,7 +43,7 @@ def _json_match(reply: str, expected: str) -> bool:
 def _chrf(reply: str, expected: str) -> float:
     from sacrebleu.metrics.chrf import CHRF  # It is slow to import.
 
-    return CHRF().sentence_score(reply, [expected]).score / 100
+    return float(CHRF().sentence_score(reply, [expected]).score) / 100
 
 
 COMPARISONS: dict[str, Callable[[str, str], float]] = {

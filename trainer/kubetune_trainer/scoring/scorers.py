@@ -30,7 +30,8 @@ _MOST_CHARACTERS = 2000
 
 
 def scorers_by_field(spec: Spec, with_metrics: bool = True) -> dict[str, Scorer]:
-    lists = {"rewards": spec.rewards, "evaluation.metrics": spec.evaluation.metrics if with_metrics else []}
+    metrics = spec.evaluation.metrics if with_metrics else []
+    lists: dict[str, Sequence[Scorer]] = {"rewards": spec.rewards, "evaluation.metrics": metrics}
     return {f"{field}[{at}]": scorer for field, scorers in lists.items() for at, scorer in enumerate(scorers)}
 
 

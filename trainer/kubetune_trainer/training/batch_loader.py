@@ -95,6 +95,7 @@ class _StreamingLoader:
         self.total = self.per_epoch = training.max_steps
         self.description = f"Streamed rows in {self.total:,} steps"
         self._stream, self._world, self._size = stream, world, training.batch_size
+        self._before_batch = self._position = stream.start
         self._go_to(stream.start)
 
     def rows(self, step: int) -> Rows:

@@ -65,8 +65,9 @@ class KVCache:
         self._calls += 1
         # The heads that share a key head take the place of a sequence of queries, so that no key is copied for them.
         queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).to(seen[0].dtype)
+        (keys, values), bias = seen, self._bias[..., first:].contiguous()
         with torch.autocast(query.device.type, enabled=False):
-            output = scaled_dot_product_attention(queries, *seen, self._bias[..., first:].contiguous(), scale=scale)
+            output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         return output.flatten(1, 2)[None]
 
     def keep(self, rows: Integers) -> None:

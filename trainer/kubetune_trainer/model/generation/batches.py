@@ -43,7 +43,7 @@ class PackedBatch:
         self._cache = KVCache([len(prompt.input_ids) for prompt in prompts], new_tokens, runner.device)
 
     def start(self, before_pass: Callable[[], object]) -> Tensor:
-        holders, states = holders_of(self._prompts), {}
+        holders, states = holders_of(self._prompts), dict[int, Tensor]()
         prompts = [self._prompts[rows[0]] for rows in holders]
         lengths = [len(prompt.input_ids) for prompt in prompts]
         for part in micro_batches(range(len(prompts)), lengths, self._pass_tokens, padded=False):

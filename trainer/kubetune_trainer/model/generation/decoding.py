@@ -31,7 +31,7 @@ class Decoding:
             return logits.argmax(1)
         scores = logits if self.temperature == 1 else logits / self.temperature
         if self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(None, scores)  # type: ignore[arg-type]
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
         return _draw(scores.softmax(1), generators)
 
 
