@@ -82,7 +82,7 @@ def _with_norms(experts: Any, terms: list[LowRank | None], x: Tensor, choices: T
     terms = [term._replace(mask=repeated(term.mask)) if term and term.mask is not None else term for term in terms]
     outputs = _weighted_sum(experts, terms, repeated(x), choices.reshape(-1, 1), x.new_ones(choices.numel(), 1))
     normalised: Tensor = experts._apply_post_expert_norm(outputs.to(x.dtype), choices.flatten())
-    return (normalised.unflatten(0, choices.shape) * weights[..., None]).sum(1)
+    return (normalised.view(*choices.shape, -1) * weights[..., None]).sum(1)
 
 
 def _takes_grouped_kernel(stack: Stack, x: Tensor, routes: int) -> bool:

@@ -119,9 +119,8 @@ class Routing:
 
         counted = self._tensor((shares[owners] > 0).astype(np.float64))
         for number, load in enumerate(self._totals[1:].split(self._counts) if self._counts else ()):
-            if (
-                len(choices := noted.choices.get(number, ())) == computed
-            ):  # An image encoder's are not the row's tokens.
+            choices = noted.choices.get(number)
+            if choices is not None and len(choices) == computed:  # An image encoder's are not the row's tokens.
                 load.index_add_(0, choices[sources].flatten(), counted[:, None].expand(-1, choices.shape[1]).flatten())
         if self.coefficient and (logits := [layer for layer in noted.logits if len(layer) == computed]):
             loss = self._balancing_losses(logits, sources, self._tensor(owners), lengths).double() @ self._tensor(

@@ -44,9 +44,10 @@ def router_outputs(model: Any) -> dict[nn.Module, int]:
         declared = getattr(part, "can_record_outputs", {}).get("router_logits", [])
         for recorder in declared if isinstance(declared, list) else [declared]:
             place = f".{(getattr(recorder, 'layer_name', None) or '').strip('.')}."
+            kind: Any = getattr(recorder, "target_class", recorder)
             for name, module in part.named_modules():
                 is_placed = place == ".." or place in f".{name}."
-                if is_placed and isinstance(module, getattr(recorder, "target_class", recorder)):
+                if is_placed and isinstance(module, kind):
                     found[module] = getattr(recorder, "index", 1)
     if not found:
         raise InputError(f"model.config.{_SWITCH}: this model does not declare its routers' logits. Set it to false")
