@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from kubetune_api.errors import KubetuneError
-from kubetune_api.records import EvaluationRecord, Saved, StepRecord, parse_metrics
+from kubetune_api.records import EvaluationRecord, Saved, StepRecord
 from kubetune_api.spec.running import CheckpointSpec
 from kubetune_trainer.model.generation.sampler import StoppedError
 from kubetune_trainer.runtime.world import World
@@ -158,7 +158,7 @@ class TrainLoop:
         if is_earlier:
             log.info("The best evaluation was that of step %d, so that is the model", step)
         due: dict[SplitName, bool] = {
-            "validation": self._had_other_scorers(step),
+            "validation": self.state.history.scorers.get(step, self.scorers) != self.scorers,
             "test": "test" in self.evaluator.rows,
         }
         if is_earlier and any(due.values()):
@@ -170,10 +170,6 @@ class TrainLoop:
     def _evaluate(self, step: int, split: SplitName) -> EvaluationRecord:
         record = self.evaluator.run(self.trainer, step, split, self._should_stop)
         return record.model_copy(update={"scorers": self.scorers or None})
-
-    def _had_other_scorers(self, step: int) -> bool:
-        evaluations = (line for line in parse_metrics(self.state.history.text()) if isinstance(line, EvaluationRecord))
-        return any(line.step == step and (line.scorers or {}) != self.scorers for line in evaluations)
 
     def _load_weights(self, step: int) -> None:
         folder = wait_until_visible(self.directory.checkpoint(step))

@@ -12,6 +12,8 @@ class History:
         self.total_steps = total_steps
         self.evaluations: dict[str, EvaluationRecord] = {}
         """The last evaluation of each split."""
+        self.scorers: dict[int, dict[str, str]] = {}
+        """By step, the scorers of its last evaluation."""
         self._lines: list[str] = []
         self._recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
 
@@ -30,6 +32,7 @@ class History:
             self._recent.append(record)
         else:
             self.evaluations[record.split] = record
+            self.scorers[record.step] = record.scorers or {}
 
     def text(self) -> str:
         return "".join(self._lines)
