@@ -2558,9 +2558,9 @@ spec:
                     description: Its folder, with the claim mounted at /workspace. It is the adapter's if no merged model
                       was exported.
                     type: string
-                  digest:
-                    description: A hash of the merged model's files, but for its card.
-                    type: string
+              modelDigest:
+                description: A hash of the files of the run's merged model, but for its card.
+                type: string
               lastFailure:
                 description: What ended the last attempt that was lost.
                 type: object

@@ -34,8 +34,6 @@ class Model(Record):
     """The claim that holds it."""
     path: str
     """Its folder, with the claim mounted at /workspace. It is the adapter's if no merged model was exported."""
-    digest: str | None = None
-    """A hash of the merged model's files, but for its card."""
 
 
 class Upstream(Record):
@@ -160,6 +158,8 @@ class Status(Record):
     """The newest snapshot of the base model. ReLoRA leaves one at each merge."""
     model: Model | None = None
     """The finished model."""
+    model_digest: str | None = None
+    """A hash of the files of the run's merged model, but for its card."""
     last_failure: Failure | None = None
     """What ended the last attempt that was lost."""
     start_time: AwareDatetime | None = None

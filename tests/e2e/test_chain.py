@@ -82,7 +82,7 @@ def test_a_chain_stops_at_a_missed_gate_goes_on_and_survives_a_lost_pod(chain):
     print(json.dumps(status["evaluations"]))
     assert (status["restartsByReason"], status["progress"]["step"]) == ({"PodDeleted": 1}, DPO_STEPS)
     assert "Resuming from step" in dpo.namespace.kubectl("logs", *dpo.pod_names(attempt=2))
-    assert status["upstream"]["revision"] == f"{passed['runId']}.{passed['model']['digest']}"
+    assert status["upstream"]["revision"] == f"{passed['runId']}.{passed['modelDigest']}"
     assert status["evaluations"]["validation"]["rewardAccuracy"] >= 0.75
 
     sft.edit(training={"seed": 1}, suspend=True)

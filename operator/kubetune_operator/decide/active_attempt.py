@@ -39,7 +39,7 @@ def sync(builder: DecisionBuilder, record: Child) -> PhaseAndReason | None:
     for pod in builder.pods:
         if pod.exit and pod.exit.result and (path := failure_policy.exported(pod, builder.run_dir)):
             digest = untrusted.digest(pod.exit.result.model_digest)
-            builder.set(model=Model(claim_name=record.claim_name, path=path, digest=digest))
+            builder.set(model=Model(claim_name=record.claim_name, path=path), model_digest=digest)
     if _terminate(builder, record, ending):
         _conclude(builder, record, ending)
         return None

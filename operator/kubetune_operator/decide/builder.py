@@ -109,7 +109,7 @@ class DecisionBuilder:
         self.set(child=self.status.child.model_copy(update=fields))
 
     def forget_progress(self) -> None:
-        self.set(progress=None, evaluations=None, checkpoint=None, snapshot=None)
+        self.set(progress=None, evaluations=None, checkpoint=None, snapshot=None, model_digest=None)
 
     def requeue_after(self, seconds: float) -> None:
         self.requeue_seconds = min(self.requeue_seconds, seconds)

@@ -44,7 +44,7 @@ def follow(seen: Observation) -> Link:
     if not model.path.endswith("/model"):
         message = f"Job {name} exported only an adapter, and model.fromJob needs its model. Set its export.merged."
         return Link(known, Reason(names.NO_MODEL, message), is_withdrawn=True)
-    revision = pinned or names.revision_of(parent.status.run_id, model.digest)
+    revision = pinned or names.revision_of(parent.status.run_id, parent.status.model_digest)
     export = Upstream(name=name, revision=revision, claim_name=model.claim_name)
     is_current = parent.status.observed_generation == parent.generation
     return Link(export, _claim_blocker(seen, export) if is_current else _awaited(seen.upstreams))
