@@ -123,9 +123,8 @@ class Routing:
             if choices is not None and len(choices) == computed:  # An image encoder's are not the row's tokens.
                 load.index_add_(0, choices[sources].flatten(), counted[:, None].expand(-1, choices.shape[1]).flatten())
         if self.coefficient and (logits := [layer for layer in noted.logits if len(layer) == computed]):
-            loss = self._balancing_losses(logits, sources, self._tensor(owners), lengths).double() @ self._tensor(
-                shares
-            )
+            losses = self._balancing_losses(logits, sources, self._tensor(owners), lengths)
+            loss = losses.double() @ self._tensor(shares)
             self._totals[0] += loss.detach()
             watched.losses.append(self.coefficient * loss)
 
