@@ -57,7 +57,8 @@ def test_a_run_gives_its_own_figures_before_and_after(tuned, tmp_path):
     assert found["model"]["regex"] > found["base"]["regex"]
     for name, difference in found["difference"].items():
         assert difference["value"] == pytest.approx(found["model"][name] - found["base"][name])
-        assert difference["low"] < difference["value"] <= difference["high"]
+        assert name == "perplexity" or difference["low"] < difference["value"] <= difference["high"]
+    assert found["difference"]["perplexity"]["low"] is None
     assert found["difference"]["loss"]["high"] < 0
 
 
@@ -138,7 +139,7 @@ def test_the_base_is_the_model_that_the_run_started_from(job, tmp_path, field):
 
 @pytest.mark.long
 def test_a_student_is_measured_without_its_teacher(job, tiny, tmp_path):
-    teacher = shutil.copytree(tiny("qwen2"), tmp_path / "teacher")
+    teacher = shutil.copytree(tiny(), tmp_path / "teacher")
     held_out = {"validation": [{"path": write_rows(tmp_path / "held.jsonl", rows := sums(3, seed=1)).name}]}
     run = job(task="distill", teacher={"name": "teacher"}, data=held_out).run()
     shutil.rmtree(teacher)

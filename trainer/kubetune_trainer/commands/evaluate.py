@@ -219,6 +219,7 @@ class _Loss:
         else:
             others = []
         figures.without_each = {name: np.array([o.get(name, np.nan) for o in others]) for name in figures.values}
+        figures.without_each["perplexity"] = np.empty(0)  # Too skewed for a symmetric interval; the loss has one.
         return figures
 
     def _numbers(self, rows: Rows, scores: Floats, loss: float) -> dict[str, float]:
