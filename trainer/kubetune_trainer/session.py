@@ -127,7 +127,7 @@ def prepare_run(config: WorkerConfig, download: bool) -> None:
     if classifies:
         preflight.check_trained_layers(base)
     Evaluator(base, splits)  # It refuses settings that the rows cannot meet.
-    TASKS[spec.task].objective(base)  # It loads the rewards.
+    preflight.check_rewards(base, splits.train)
     batch_loader(splits.train, encoder, spec.training, spec.data.shuffle, world, spec.least_steps).check()
     if download:
         _download(base)
@@ -207,6 +207,7 @@ def _check(config: WorkerConfig, world: World) -> _Checked:
     if checkpoint is None:
         loader.check()
     if not resumes:
+        world.on_rank0(lambda: preflight.check_rewards(base, splits.train))
         world.on_rank0(lambda: log_repeated_rows(spec, splits))
         base = with_untrained_markers(base, splits, world)
     record = record.model_copy(update=base.inputs.model_dump(by_alias=False, include={"labels", "untrained_tokens"}))
@@ -252,9 +253,10 @@ def _assemble(
 
     checkpointer = AsyncCheckpointer(run.manager, world)
     if world.is_rank0:
-        _record_start(config, run.record, run.splits.image_files)
-        monitor.listeners += [MetricsFile(directory / METRICS, staging), ConsoleLog()]
-        monitor.listeners += [StartsFile(directory, staging, world.size)]
+        if not run.record.finished:  # A finished run stays as it is until its new scores are all there.
+            _record_start(config, run.record, run.splits.image_files)
+            monitor.listeners.append(MetricsFile(directory / METRICS, staging))
+        monitor.listeners += [ConsoleLog(), StartsFile(directory, staging, world.size)]
         monitor.trackers = trackers_of(config.manifest, directory, staging)
         if config.metrics_address:
             monitor.listeners.append(PrometheusMetrics(registry, world, trainer.runner.dtype, loaded.shape.flops))
@@ -298,6 +300,8 @@ def _run(config: WorkerConfig, run: _Checked, loop: TrainLoop) -> RunRecord | No
             step=step, selection=step_selection(config.manifest.spec), scorers=loop.scorers, report=report
         )
         record = run.record.model_copy(update={"finished": finished})
+        if run.record.finished:
+            world.on_rank0(lambda: config.staging.write_text(config.directory / METRICS, loop.state.history.text()))
         # A node that has succeeded is not started again. So all wait for this, after which node 0 can export alone.
         world.on_rank0(lambda: _write_record(config, record))
     return None if signalled() else record

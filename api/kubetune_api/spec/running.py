@@ -50,7 +50,7 @@ class EvaluationSpec(Section):
     """How many rows of a split are generated for and scored, from the first."""
     max_new_tokens: Count | None = None
     """The most tokens that a generated reply may have. Default: 64; with metrics twice the longest expected reply, if
-    that is more; under grpo sampling.maxNewTokens."""
+    that is more; where training samples every reply, sampling.maxNewTokens."""
     lengths: Annotated[list[Annotated[int, Field(ge=2, le=2**24)]], Field(max_length=32)] = []
     """For pretrain: also report the perplexity on blocks of these lengths, which may exceed data.maxLength."""
     early_stopping: EarlyStopping | None = None

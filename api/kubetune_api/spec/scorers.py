@@ -67,6 +67,11 @@ class Scorer(Section):
     def metric(self) -> str:
         return self.name or self.type
 
+    @property
+    def compares(self) -> bool:
+        """Whether it needs the row's own reply."""
+        return self.type not in ("regex", "python")
+
 
 class Reward(Scorer):
     weight: float = 1

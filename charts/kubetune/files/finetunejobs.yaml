@@ -1663,7 +1663,7 @@ spec:
                     default: 256
                   maxNewTokens:
                     description: 'The most tokens that a generated reply may have. Default: 64; with metrics twice the longest
-                      expected reply, if that is more; under grpo sampling.maxNewTokens.'
+                      expected reply, if that is more; where training samples every reply, sampling.maxNewTokens.'
                     type: integer
                     maximum: 2147483647
                     minimum: 1

@@ -138,6 +138,23 @@ def test_the_base_is_the_model_that_the_run_started_from(job, tmp_path, field):
 
 
 @pytest.mark.long
+def test_a_continued_run_is_measured_against_the_first_runs_reference(job):
+    this = job(pairs(12), task="dpo", data=DRAWN)
+    first = this.run(output="first")
+    later = this.run(f"--set=training.continueFrom={first.path}")
+    found = evaluate(later.path, "--base")
+    assert (found["base"], found["model"]) == (figures(first), figures(later))
+
+
+@pytest.mark.long
+def test_a_student_of_prompts_alone_has_its_metrics(job, tiny):
+    spec = {"task": "distill", "teacher": {"name": str(tiny())}, "training": {"onPolicyRatio": 1}, "data": DRAWN}
+    spec |= {"sampling": {"maxNewTokens": 3}, "evaluation": {"metrics": [{"type": "regex", "pattern": "[a-m]"}]}}
+    run = job([{"prompt": row["prompt"]} for row in sums(12)], **spec).run()
+    assert evaluate(run.path)["model"] == run.evaluations[-1]["metrics"]
+
+
+@pytest.mark.long
 def test_a_student_is_measured_without_its_teacher(job, tiny, tmp_path):
     teacher = shutil.copytree(tiny(), tmp_path / "teacher")
     held_out = {"validation": [{"path": write_rows(tmp_path / "held.jsonl", rows := sums(3, seed=1)).name}]}

@@ -31,11 +31,17 @@ def test_a_gate_and_a_metric_that_come_later_are_honoured(job, tmp_path):
     assert this.run_at().result["reason"] == "BelowRequirement"
 
     gated = evaluation(**MINE, require=[{"metric": "mine", "atLeast": 0.5}])
+    score(tmp_path, "1 / 0")
+    files = digest(this.run_at().path)
+    assert "ZeroDivisionError" in this.start(*gated, **NO_STEP).expect(2).err
+    after = digest(this.run_at().path)
+    assert all(after[name] == files[name] for name in ("run.json", "job.yaml", "metrics.jsonl"))
     score(tmp_path, 0.25)
     assert "mine is 0.25, below 0.5" in this.start(*gated, **NO_STEP).expect(4).err
     score(tmp_path, 0.75)
     run = this.run(*gated, **NO_STEP)
     assert run.result["evaluations"]["validation"]["mine"] == 0.75
+    assert run.evaluations[-1]["metrics"] == {"mine": 0.75}
     assert "mine: 0.75" in (run / "model/README.md").read_text()
     assert (run.column("step"), digest(run / "model")["model.safetensors"]) == ([1], weights)
 

@@ -71,3 +71,11 @@ def test_a_model_that_misses_a_requirement_is_kept_and_not_uploaded(job, s3):
     kept = digest(this.run_at() / "model")
     assert digest(this.run("--set", "evaluation.require[1].atLeast=0", env=s3.env) / "model") == kept
     assert s3.read("gated")
+
+
+def test_a_figure_that_the_held_out_rows_cannot_give_is_refused_before_training(job):
+    evaluation = {"earlyStopping": {"metric": "rewardMargin"}}
+    this = job(
+        [row | {"label": True} for row in ROWS], task="kto", data={"validationFraction": 0.5}, evaluation=evaluation
+    )
+    assert "earlyStopping.metric: the validation split has one kind of row" in this.start().expect(2).err

@@ -15,8 +15,9 @@ from kubetune_trainer.model.generation.sampler import Sampler
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.tasks.grpo import GroupRelativePolicy
 from kubetune_trainer.training.micro_batches import MicroBatcher
+from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut, terminate_the_command, terminate_this_process
-from tests.support.jobs import GRADIENT_STEP, STEADY
+from tests.support.jobs import GRADIENT_STEP, STEADY, sums
 from tests.support.reference import assert_same_metrics, assert_stepped_by_the_gradient, stock_model
 from tests.support.rewards import GRPO, REWARDS, During, KeepReplies, grpo_job, questions
 from tests.trainer.parallel.test_strategies import STRATEGIES, under
@@ -181,3 +182,17 @@ def test_a_broken_reward_stops_the_run_with_the_row(tiny, tmp_path, body, messag
     told = this.start("--processes", 2, "--set", "rewards[0].timeoutSeconds=1").expect(2).err
     assert "train.jsonl, line 6: rewards[0]" in told
     assert message in told
+
+
+def test_a_row_that_a_reward_cannot_score_is_refused_before_training(job):
+    rows = [*sums(7), {"prompt": "What is 1 plus 1?", "completion": None}]
+    this = job(rows, task="grpo", rewards=[{"type": "chrf"}])
+    assert "line 8: rewards[0]: chrf compares" in this.start(fault=MidStep(1, power_cut)).expect(2).err
+    assert not (this.run_at() / "run.json").exists()
+
+
+def test_groups_of_equal_rewards_still_have_their_balancing_loss(tiny, tmp_path):
+    base = tiny("mixtral", **MIXTURES["mixtral"], output_router_logits=True)
+    (step,) = grpo_job(tmp_path, base, 4, REWARDS.replace("% 4", "% 1")).run().steps
+    assert step["metrics"]["routerLoss"] > 1
+    assert step["gradNorm"] > 0

@@ -28,7 +28,7 @@ from kubetune_trainer.commands.settings import ROW_FIELDS, Overrides, from_here,
 from kubetune_trainer.data.formats.columns import UNDESIRABLE
 from kubetune_trainer.data.rows import Integers, Row, Rows
 from kubetune_trainer.data.sampling.batching import micro_batches
-from kubetune_trainer.model.generation.decoding import Decoding, reply_limit
+from kubetune_trainer.model.generation.decoding import Decoding, reply_limit, samples_every_reply
 from kubetune_trainer.runtime.world import World
 from kubetune_trainer.scoring.replies import ReplyReader
 from kubetune_trainer.scoring.scorers import Scorers, scorers_by_field
@@ -126,16 +126,15 @@ def evaluate(name: str, request: Request) -> Results:
             replies.measure(loaded, title, figures)
             return figures
 
-        before = None
-        if request.with_base or (loss and loss.objective.reference):
-            base = stack.enter_context(
-                open_base(files, model, "--base" if request.with_base else f"the loss of {task}")
-            )
-            with base.loaded(settings.spec.model.dtype) as loaded:
-                if loss:
-                    loss.take_as_reference(loaded)
-                before = measure(loaded, "Base") if request.with_base else None
-        with model.loaded(settings.spec.model.dtype) as loaded:
+        before, dtype = None, settings.spec.model.dtype
+        if loss and loss.objective.reference:
+            start = stack.enter_context(open_base(files, model, f"the loss of {task}", is_reference=True))
+            with start.loaded(dtype) as loaded:
+                loss.take_as_reference(loaded)
+        if request.with_base:
+            with stack.enter_context(open_base(files, model, "--base")).loaded(dtype) as loaded:
+                before = measure(loaded, "Base")
+        with model.loaded(dtype) as loaded:
             after = measure(loaded, "Model")
     return Results(after.values, before.values, after.less(before)) if before else Results(after.values)
 
@@ -257,7 +256,7 @@ class _Replies:
             if not row.prompt_length:
                 raise InputError(f"{row.origin.where}: metrics need a prompt, and this row has none")
             self._scorers.check(row.origin)
-        is_told = rows.supervised.any() or settings.spec.rewards or settings.spec.evaluation.max_new_tokens
+        is_told = rows.supervised.any() or samples_every_reply(settings.spec) or settings.spec.evaluation.max_new_tokens
         usual = reply_limit(settings.spec, self.rows) if is_told else _TOKENS_WITH_NO_REPLY
         self._most = request.max_new_tokens or usual
 

@@ -15,6 +15,7 @@ from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.readers.sources import PinnedSource
 from kubetune_trainer.data.rows import Rows
 from kubetune_trainer.data.sampling.splits import load_held_out, sources_of
+from kubetune_trainer.model.generation.decoding import samples_every_reply
 from kubetune_trainer.tasks import TASKS
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def own_rows(files: ModelFiles, model: Model, split: str | None, is_changed: boo
         raise InputError(f"{cause}, so the share that it held out cannot be found again. Give the rows with --data")
     if changed:
         log.warning("%s has changed since the run", ", ".join(changed))
-    task = _scored_as(settings.spec.task, model)
+    task = "grpo" if samples_every_reply(settings.spec) else _scored_as(settings.spec.task, model)
     return task, _load(settings, inputs, TASKS[task].encoder(model.source), split, model)
 
 

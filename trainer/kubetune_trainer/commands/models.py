@@ -134,11 +134,14 @@ def open_model(files: ModelFiles, settings: Manifest) -> Model:
 
 
 @contextmanager
-def open_base(files: ModelFiles, model: Model, why: str) -> Iterator[Model]:
-    """Open the model that training started from. It reads the same tokens as `model`. `why` names what needs it."""
+def open_base(files: ModelFiles, model: Model, why: str, is_reference: bool = False) -> Iterator[Model]:
+    """Open the model that training started from. It reads the same tokens as `model`. `why` names what needs it.
+
+    A continued run starts from the earlier run's model, but its reference is where the first run started.
+    """
     with ExitStack() as stack:
         try:
-            base = _base_of(files, model, stack)
+            base = _base_of(files, model, stack, is_reference)
             if model.source.vision and not base.source.vision:
                 raise InputError("it was loaded without its image encoder")
             if base.source.tokenizer.get_vocab() != model.source.tokenizer.get_vocab() or base.labels != model.labels:
@@ -148,10 +151,10 @@ def open_base(files: ModelFiles, model: Model, why: str) -> Iterator[Model]:
         yield base
 
 
-def _base_of(files: ModelFiles, model: Model, stack: ExitStack) -> Model:
+def _base_of(files: ModelFiles, model: Model, stack: ExitStack, is_reference: bool) -> Model:
     settings = model.source.manifest
     if (job := files.job) and files.record:
-        if earlier := job.spec.training.continue_from:
+        if (earlier := job.spec.training.continue_from) and not is_reference:
             return open_model(stack.enter_context(find_model(str(job.locate(earlier)))), settings)
         pinning.require_same_model(job, files.record)
         source = TASKS[job.spec.task].open_model(job, files.record)

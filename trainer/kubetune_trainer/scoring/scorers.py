@@ -52,10 +52,10 @@ class Scorers:
     def check(self, origin: Origin) -> None:
         """Refuse a row that lacks the reply with which a scorer compares."""
         for field, scorer in self._scorers.items():
-            if origin.expected is None and scorer.type not in ("regex", "python"):
+            if origin.expected is None and scorer.compares:
                 raise InputError(
                     f"{origin.where}: {field}: {scorer.type} compares with the row's own reply, and it has none. "
-                    "Name its column in data.columns.completion"
+                    "Give it one, or name its column in data.columns.completion"
                 )
 
     def score(self, origin: Origin, reply: Integers) -> list[float]:

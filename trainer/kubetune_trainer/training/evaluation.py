@@ -3,16 +3,22 @@
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+from pydantic.alias_generators import to_snake
+
 from kubetune_api.errors import InputError
 from kubetune_api.records import EvaluationRecord
 from kubetune_trainer.data.encoding.packing import recut
 from kubetune_trainer.data.rows import Rows
 from kubetune_trainer.data.sampling.splits import Splits
 from kubetune_trainer.model.source import ModelSource
+from kubetune_trainer.tasks import TASKS
 from kubetune_trainer.training.generated import GeneratedEvaluation
 from kubetune_trainer.training.trainer import Trainer
 
 SplitName = Literal["validation", "test"]
+
+_NEED_A_KIND = ("rewardMargin", "forgetLoss", "retainLoss")
 
 
 class Evaluator:
@@ -30,6 +36,7 @@ class Evaluator:
         self._recut = {
             split: {length: self._in_blocks_of(length, split) for length in settings.lengths} for split in self.rows
         }
+        self._require_both_kinds(base)
         generates = settings.samples or self._spec.scorers
         self._generated = {split: GeneratedEvaluation(base, rows) for split, rows in self.rows.items() if generates}
 
@@ -48,6 +55,20 @@ class Evaluator:
             for length, blocks in self._recut[split].items()
         }
         return record.model_copy(update=fields | {"split": split, "perplexity_by_length": by_length or None})
+
+    def _require_both_kinds(self, base: ModelSource) -> None:
+        """Refuse to follow or require a figure that needs a kind of row which its split lacks."""
+        settings, judged = self._spec.evaluation, "test" if "test" in self.rows else "validation"
+        wanted = {f"require[{at}]": (each.metric, judged) for at, each in enumerate(settings.require)}
+        if settings.early_stopping:
+            wanted["earlyStopping"] = settings.early_stopping.metric, "validation"
+        for field, (metric, split) in wanted.items():
+            if metric in _NEED_A_KIND and (rows := self.rows.get(split)):
+                given = TASKS[self._spec.task].objective(base).step_metrics(rows, np.zeros(len(rows)))
+                if to_snake(metric) not in given:
+                    raise InputError(
+                        f"evaluation.{field}.metric: the {split} split has one kind of row, so no {metric}"
+                    )
 
     def _in_blocks_of(self, length: int, split: str) -> Rows:
         if length > self._longest_input:

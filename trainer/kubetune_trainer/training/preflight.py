@@ -13,13 +13,18 @@ from kubetune_trainer.adapters.params import TrainableParams
 from kubetune_trainer.adapters.stored import StoredAdapter
 from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.readers.sources import Cursor, PinnedSource
+from kubetune_trainer.data.rows import Rows
 from kubetune_trainer.data.sampling.splits import sources_of
+from kubetune_trainer.data.sampling.stream import Stream
 from kubetune_trainer.inputs.hub import hub_errors
 from kubetune_trainer.model.source import ModelSource
 from kubetune_trainer.model.weights.balancing import refuse_idle_router_settings
 from kubetune_trainer.model.weights.tensors import read_tensors
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.runtime.bnb import require_bitsandbytes
+from kubetune_trainer.runtime.heartbeat import tick
+from kubetune_trainer.scoring.replies import ReplyReader
+from kubetune_trainer.scoring.scorers import Scorers, scorers_by_field
 from kubetune_trainer.tasks import TASKS
 
 
@@ -64,6 +69,17 @@ def check_first_rows(base: ModelSource, encoder: Encoder) -> None:
         # A dataset on the Hub is streamed for this, where it can be, since loading it downloads it whole.
         if not source.source.dataset or _has_a_row(source := replace(source, streamed=True)):
             next(encoder.reader.examples(source), None)
+
+
+def check_rewards(base: ModelSource, train: Rows | Stream) -> None:
+    """Load the rewards, and refuse a training row that they could not score. A stream's rows meet them as they come."""
+    if not (rewards := scorers_by_field(base.manifest.spec, with_metrics=False)):
+        return
+    scorers = Scorers(base.manifest, rewards, ReplyReader(base.tokenizer, base.template))
+    if isinstance(train, Rows) and any(reward.compares for reward in rewards.values()):
+        for index in range(len(train)):
+            scorers.check(train.read(index).origin)
+            tick()
 
 
 def _has_a_row(source: PinnedSource) -> bool:

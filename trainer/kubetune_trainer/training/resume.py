@@ -10,7 +10,7 @@ import torch
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import EvaluationRecord, RunRecord, parse_metrics
-from kubetune_api.runid import run_id
+from kubetune_api.runid import run_id, step_selection
 from kubetune_trainer.inputs import origin, pinning, scorers
 from kubetune_trainer.lifecycle.worker_config import WorkerConfig
 from kubetune_trainer.runtime.hardware import dtype_for
@@ -63,7 +63,15 @@ def pin_run(config: WorkerConfig, resumes: bool, device: torch.device) -> RunRec
         if old != versions.get(name)
     ]:
         log.warning("This run began under %s. Its bytes may differ from an uninterrupted run's", ", ".join(other))
-    return earlier.model_copy(update={"model_files": model_files, "finished": None})
+    finished = earlier.finished if _is_only_scored_again(config, earlier) else None
+    return earlier.model_copy(update={"model_files": model_files, "finished": finished})
+
+
+def _is_only_scored_again(config: WorkerConfig, record: RunRecord) -> bool:
+    """Whether the run's end still stands, and only its figures are out of date."""
+    if not record.finished or record.finished.selection != step_selection(config.manifest.spec):
+        return False
+    return not find_corruption(config.directory, record.run_id, record.finished.step)
 
 
 def require_same_images(directory: RunDirectory, digests: dict[str, str]) -> None:

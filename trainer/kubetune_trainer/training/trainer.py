@@ -64,10 +64,11 @@ class Trainer:
         start, lr, strategy = time.perf_counter(), self.schedule.lr(step), self.strategy
         trained = self.objective.batch(self.policy(should_stop), step, rows)
         rows, weights = trained.rows, trained.weights
+        groups = None if self.runner.routing.coefficient else trained.groups  # Every row has a balancing loss.
         self.runner.set_training(self.objective.has_dropout)
 
         while True:
-            micro_batches = self.batcher.split(rows, trained.groups)
+            micro_batches = self.batcher.split(rows, groups)
             self._begin(len(micro_batches))
             scores = torch.zeros(len(rows), dtype=torch.float64, device=self.world.device)
             try:

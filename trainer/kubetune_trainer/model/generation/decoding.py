@@ -35,11 +35,16 @@ class Decoding:
         return _draw(scores.softmax(1), generators)
 
 
+def samples_every_reply(spec: Spec) -> bool:
+    """Whether the job's rows are prompts alone."""
+    return bool(spec.rewards) or spec.training.on_policy_ratio == 1
+
+
 def reply_limit(spec: Spec, scored: Sequence[Row]) -> int:
     """Return the most tokens of an evaluation's replies. By default it cuts off none that may be right."""
     if spec.evaluation.max_new_tokens:
         return spec.evaluation.max_new_tokens
-    if spec.rewards:
+    if samples_every_reply(spec):
         return spec.sampling.max_new_tokens
     return max([_LEAST_LIMIT, *(2 * (len(row.input_ids) - row.prompt_length) for row in scored)])
 
