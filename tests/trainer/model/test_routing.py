@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
-from kubetune_trainer.data.rows import sequences_of
+from kubetune_trainer.data.rows import Row, sequences_of
+from kubetune_trainer.model.forward.decoder import DecoderRunner
 from tests.support.experts import MIXTURES
 from tests.support.jobs import GRADIENT_STEP, labelled, pairs, sums
 from tests.support.reference import assert_same_metrics, assert_stepped_by_the_gradient, stock_loss, stock_model
@@ -104,3 +106,21 @@ def test_the_loss_needs_no_copy_of_the_base_outlasts_a_merge_and_leaves_an_expor
     prompts = torch.tensor([[0, 6, 7], [5, 6, 7]])
     reply = stock_model(run / "model").generate(prompts, attention_mask=prompts > 0, max_new_tokens=2, min_new_tokens=2)
     assert reply.shape == (2, 5)
+
+
+def test_a_router_that_asks_for_float32_chooses_in_bfloat16_as_in_transformers(tiny):
+    base, calls = tiny("deepseek_v3", **MIXTURES["deepseek_v3"]), []
+    ours, stock = (stock_model(base, dtype=torch.bfloat16) for _ in range(2))
+    runner = DecoderRunner(ours, torch.bfloat16)
+    ours.model.layers[1].mlp.gate.register_forward_hook(lambda _, inputs, outputs: calls.append((inputs, outputs)))
+    runner.hidden_states([Row(ids := np.arange(200), ids)])
+    ((inputs, outputs),) = calls
+    torch.testing.assert_close(outputs, stock.model.layers[1].mlp.gate(*inputs), atol=0, rtol=0)
+
+
+def test_a_routers_matrix_trains_in_bfloat16_without_its_bias(job, tiny):
+    base = tiny("gpt_oss", **MIXTURES["gpt_oss"], dtype=torch.bfloat16)
+    run = job(sums(4), base, model={"dtype": "bfloat16", "train": ["router.weight"]}).run()
+    before, after = (stock_model(folder).model.layers[0].mlp.router for folder in (base, run / "model"))
+    assert not torch.equal(after.weight, before.weight)
+    assert torch.equal(after.bias, before.bias)

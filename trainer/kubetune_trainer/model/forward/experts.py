@@ -8,6 +8,7 @@ its gradient needs none of the experts' outputs.
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.functional import pad
 
 from kubetune_trainer.model.forward.dropout import uncompiled
 from kubetune_trainer.model.kernels.grouped import ALIGNMENT, Group, groups_of
-from kubetune_trainer.model.weights.experts import Stack, fused_experts, stacks_of
+from kubetune_trainer.model.weights.experts import Stack, fused_experts, routers, stacks_of
 
 _MOST_COPIED = 2**29
 """The elements of the largest stack that is unpacked or cast whole."""
@@ -39,6 +40,21 @@ class LowRank(NamedTuple):
 def use_grouped_products(model: nn.Module) -> None:
     for experts in fused_experts(model).values():
         experts.forward = partial(_forward, experts)
+
+
+def route_without_autocast(model: nn.Module) -> None:
+    """Many routers ask for float32. Autocast would undo that, and choose other experts than the exported model does."""
+    for router in routers(model):
+        names = [name for name, weight in router.named_parameters() if weight.ndim == 2 or name == "bias"]
+        router.forward = partial(_route, router, names)
+
+
+def _route(router: nn.Module, operands: list[str], hidden_states: Tensor, *others: Any, **named: Any) -> Any:
+    dtype, *bias_dtype = (attrgetter(name)(router).dtype for name in operands)
+    if bias_dtype not in ([], [dtype]):  # Only one of the two trains.
+        return type(router).forward(router, hidden_states, *others, **named)
+    with torch.autocast(hidden_states.device.type, enabled=False):
+        return type(router).forward(router, hidden_states.to(dtype), *others, **named)
 
 
 def adapter_name(stack: Stack) -> str:

@@ -13,6 +13,7 @@ from kubetune_trainer.data.rows import Integers, Row
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.blocks import checkpoint_activations
 from kubetune_trainer.model.forward.dropout import seed_device, token_keys, use_row_dropout
+from kubetune_trainer.model.forward.experts import route_without_autocast
 from kubetune_trainer.model.forward.routing import Routing
 from kubetune_trainer.model.kernels.cross_entropy import LossKernel
 from kubetune_trainer.model.positions.rope_scaling import forget_earlier_lengths, longest_unscaled
@@ -38,6 +39,7 @@ class ModelRunner(ABC):
         self._batch_info = PackedBatchInfo()
         self.routing = Routing(model, self._batch_info)
         self._dropout_spans_rows = False
+        route_without_autocast(model)
         use_row_dropout(model, self._batch_info)
         forget_earlier_lengths(model)
 

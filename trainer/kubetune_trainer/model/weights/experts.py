@@ -72,12 +72,15 @@ def expert_stacks(model: nn.Module) -> dict[str, Stack]:
     return {f"{name}.{stack.attribute}": stack for name, experts in found.items() for stack in stacks_of(experts)}
 
 
+def routers(model: nn.Module) -> list[nn.Module]:
+    """Find each router: the experts' sibling whose only matrix has a row for each of them."""
+    return [
+        sibling
+        for name, experts in fused_experts(model).items()
+        for sibling in model.get_submodule(name.rpartition(".")[0]).children()
+        if [weight.shape[0] for weight in sibling.parameters() if weight.ndim == 2] == [stacks_of(experts)[0].shape[0]]
+    ]
+
+
 def router_modules(model: nn.Module) -> set[nn.Module]:
-    """Find the modules of each router: the experts' sibling whose only matrix has a row for each of them."""
-    found: set[nn.Module] = set()
-    for name, experts in fused_experts(model).items():
-        count = stacks_of(experts)[0].shape[0]
-        for sibling in model.get_submodule(name.rpartition(".")[0]).children():
-            if [weight.shape[0] for weight in sibling.parameters() if weight.ndim == 2] == [count]:
-                found.update(sibling.modules())
-    return found
+    return {module for router in routers(model) for module in router.modules()}
