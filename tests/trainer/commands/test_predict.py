@@ -189,7 +189,8 @@ def test_the_lines_of_a_text_file_are_prompts_if_that_is_asked(predict, tuned, t
 def test_a_row_that_the_transform_drops_keeps_its_place(predict, tmp_path):
     (tmp_path / "towns.csv").write_text("town,size\nAyr,007\n,1\nOban,2\n")
     (tmp_path / "ask.py").write_text("def ask(row):\n    return {'prompt': row.pop('town')} if row['town'] else None")
-    predict("--set", "data.transform=ask.py:ask", "--max-new-tokens", 1, source="towns.csv").expect(0)
+    command = predict("--set", "data.transform=ask.py:ask", "--max-new-tokens", 1, source="towns.csv")
+    assert "go through ask.py:ask. If they are already in shape, add --set data.transform=null" in command.expect(0).err
     rows = read(tmp_path / "out.jsonl")
     assert [row.pop("prediction") is None for row in rows] == [False, True, False]
     assert rows == [{"town": "Ayr", "size": "007"}, {"town": "", "size": "1"}, {"town": "Oban", "size": "2"}]

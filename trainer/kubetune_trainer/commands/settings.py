@@ -1,5 +1,6 @@
 """The settings under which a command reads rows and runs a model: those of the model's job, if known, and --set."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from kubetune_api.spec.running import EvaluationSpec
 from kubetune_trainer.inputs.hub import resolve_commit
 from kubetune_trainer.inputs.locations import OBJECT_STORES, matches
 from kubetune_trainer.inputs.pinning import dataset_key
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Section)
 
@@ -99,6 +102,8 @@ def read_source(manifest: Manifest, given: str, argument: str) -> Source:
     source = validated(Source, values, f"{argument}: ")
     if source.ratio != 1:
         raise InputError(f"{argument}: ratio applies only to training")
+    if transform := manifest.spec.data.transform:
+        log.info("Rows go through %s. If they are already in shape, add --set data.transform=null", transform)
     paths = {key: from_here(manifest, path) for key in ("path", "source", "target") if (path := getattr(source, key))}
     return source.model_copy(update=paths)
 
