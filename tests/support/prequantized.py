@@ -1,11 +1,13 @@
 """Tiny checkpoints in the quantised forms in which models are published, and transformers' reading of each."""
 
 import json
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
+from kubetune_trainer.runtime.bnb import bitsandbytes
 from tests.support.experts import MIXTURES
 from tests.support.models import save_tiny_model, tiny_tokenizer
 
@@ -67,9 +69,22 @@ def _as_fp8(name, weight):
     return {name: codes, f"{name}_scale_inv": scales[:, 0, :, 0]}
 
 
+def four_bits_by_lookup():
+    """In place of bitsandbytes' kernel, which under AVX-512 is wrong for rows as short as the tiny models'."""
+    functional = bitsandbytes().functional
+
+    def unpack(codes, scales, block, kind, shape, dtype):
+        codes, count = codes.view(torch.uint8).flatten().long(), torch.Size(shape).numel()
+        levels = functional.get_4bit_type(kind, "cpu")[torch.stack([codes >> 4, codes & 15], 1).flatten()[:count]]
+        return (levels * scales.repeat_interleave(block)[:count]).to(dtype).view(shape)
+
+    return mock.patch.object(torch.ops.bitsandbytes.dequantize_4bit, "default", unpack)
+
+
 def unpacked_by_transformers(folder, form):
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.bfloat16}
     if form in _BITSANDBYTES:
-        return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options).dequantize(torch.bfloat16)
+        with four_bits_by_lookup():
+            return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options).dequantize(torch.bfloat16)
     settings = Mxfp4Config(dequantize=True) if form == "mxfp4" else FineGrainedFP8Config(dequantize=True)
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, **options)

@@ -13,6 +13,7 @@ import kubetune
 from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import TRAINING_COPY, sums
+from tests.support.prequantized import four_bits_by_lookup
 from tests.support.reference import PROBE, assert_gives, stock_logits, stock_loss, stock_model
 
 pytestmark = [
@@ -104,7 +105,9 @@ def test_the_quantised_base_is_the_one_that_transformers_loads(job, tiny, kind):
     """So an adapter goes onto the base as its users quantise it. An evaluation first must not break training."""
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     config = BitsAndBytesConfig(**nf4 if kind == "nf4" else {"load_in_8bit": True})
-    reference = AutoModelForCausalLM.from_pretrained(tiny(), quantization_config=config, device_map="cpu").dequantize()
+    reference = AutoModelForCausalLM.from_pretrained(tiny(), quantization_config=config, device_map="cpu")
+    with four_bits_by_lookup():
+        reference = reference.dequantize()
     data, evaluation = {"validation": [TRAINING_COPY]}, {"beforeTraining": True}
     this = job(sums(4), model={"quantization": kind}, data=data, evaluation=evaluation)
     run, (rows, _) = this.run(), this.encoded()

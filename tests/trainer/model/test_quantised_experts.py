@@ -13,6 +13,7 @@ from kubetune_trainer.runtime.bnb import bitsandbytes
 from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import sums
+from tests.support.prequantized import four_bits_by_lookup
 from tests.support.reference import PROBE, assert_same_metrics, stock_logits, stock_loss, stock_model
 
 CPU = torch.device("cpu")
@@ -23,7 +24,8 @@ def rounded(matrix, kind):
     if kind == "int8":
         return functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(matrix.half())[:2])
     codes, state = functional.quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4")
-    return functional.dequantize_4bit(codes, state)
+    with four_bits_by_lookup():
+        return functional.dequantize_4bit(codes, state)
 
 
 @torch.no_grad()

@@ -170,6 +170,7 @@ def _unpack_int8(codes: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:
 def _unpack_four_bit(codes: Tensor, *state: Tensor, keys: list[str], dtype: torch.dtype) -> Tensor:
     functional = bitsandbytes().functional
     described = functional.QuantState.from_dict(dict(zip(keys, state, strict=True)), codes.device)
-    described.dtype = dtype
+    # As one row, because the AVX-512 kernel takes the wrong scales where a block spans two.
+    shape, described.shape, described.dtype = described.shape, (1, described.shape.numel()), dtype
     weight: Tensor = functional.dequantize_4bit(codes, described)
-    return weight
+    return weight.view(shape)
