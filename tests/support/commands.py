@@ -77,6 +77,7 @@ def _main(arguments, folder, fault, env, cwd):
     from kubetune.main import main
 
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     os.environ |= env
     os.chdir(cwd or folder)
     for descriptor, name in ((1, "out"), (2, "err")):

@@ -86,7 +86,7 @@ def test_the_routers_loss_is_trained(case, tmp_path):
 @pytest.mark.parametrize(
     ("name", "prompt", "expected"),
     [
-        ("stop-token-too-early", "What is 6 times 7?", "35 and 7.42"),
+        ("stop-token-too-early", "What is 6 times 7?", "35 and 7.<issue_closed>42<issue_closed>"),
         (
             "reply-opening-untrained",
             "Where does the wren live?",

@@ -107,7 +107,11 @@ def test_a_finished_released_run_opens_in_every_command_and_is_left_whole(finish
     assert digest(finished.path) == before
 
 
-@pytest.mark.parametrize("change", [("--set", "export.dtype=float16"), ("--overwrite",)], ids=["export", "overwrite"])
+@pytest.mark.parametrize(
+    "change",
+    [("--set", "export.dtype=float16"), ("--overwrite", "--set", "model.dtype=float32")],
+    ids=["export", "overwrite"],
+)
 def test_no_file_of_a_released_export_is_deleted(finished, tmp_path, change):
     before = digest(finished / "model")
     run_in(tmp_path, *change).expect(0)

@@ -153,8 +153,9 @@ def test_a_reward_that_never_varies_is_pointed_out_and_changes_nothing(tiny, tmp
 def test_every_adapter_raises_the_reward_in_bfloat16(tiny, tmp_path, adapter):
     data = {"validationFraction": 0.25}
     evaluation = {"beforeTraining": True, "every": 99, "require": [{"metric": "reward", "atLeast": 0}]}
-    training = {"maxSteps": 16, "learningRate": 0.03}
+    training = {"maxSteps": 16, "learningRate": 0.01}
     settings = {"adapter": adapter, "model": {"dtype": "bfloat16"}, "data": data, "evaluation": evaluation}
+    settings["sampling"] = {"generations": 64, "maxNewTokens": 1}  # So the rise does not hang on a few draws.
     run = grpo_job(tmp_path, tiny(), 16, REWARDS.replace("% 4 == 0", "< 0"), training=training, **settings).run()
     assert [line["step"] for line in run.evaluations] == [0, 16]
     assert all(line["reward"] == -line["loss"] == line["metrics"]["letters"] for line in run.evaluations)
