@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import kubetune
+from tests.support.commands import Command
 from tests.support.experts import MIXTURES
 from tests.support.faults import MidStep, power_cut
 from tests.support.jobs import GRADIENT_STEP, Job, sums
@@ -137,17 +138,19 @@ def test_what_else_trains_is_exported(job, mixture, architecture, spec, moves):
 
 
 @pytest.mark.parametrize(
-    ("adapter", "message"),
+    ("spec", "message"),
     [
         *(
-            ({"type": kind, "targetModules": ["q_proj", "up_proj"]}, f"adapter.type: {kind} cannot adapt fused experts")
+            ({"adapter": {"type": kind, "targetModules": ["q_proj", "up_proj"]}}, f"{kind} cannot adapt fused experts")
             for kind in ("dora", "adalora", "mora")
         ),
-        ({"targetModules": ["gate"]}, "A router trains with model.train"),
+        ({"adapter": {"targetModules": ["gate"]}}, "A router trains with model.train"),
+        ({"model": {"train": ["router"]}}, "The routers are model.layers.0.mlp.gate (and 1 alike)"),
+        ({"model": {"config": {"num_experts_per_tok": 7}}}, "model.config.num_experts_per_tok is 7, of only 6 experts"),
     ],
 )
-def test_what_cannot_be_adapted_is_refused(job, mixture, adapter, message):
-    assert message in job(base=mixture(), adapter=adapter).start().expect(2).err
+def test_what_cannot_train_is_refused(job, mixture, spec, message):
+    assert message in job(base=mixture(), **spec).start().expect(2).err
 
 
 def test_a_router_that_is_a_linear_layer_is_adapted_only_by_name(job, tiny):
@@ -163,6 +166,28 @@ def test_an_adapter_of_pefts_is_continued(job, mixture, tmp_path, parameters):
     (theirs := peft.get_peft_model(stock_model(mixture("gpt_oss")), settings)).save_pretrained(tmp_path / "theirs")
     this = job(sums(4), mixture("gpt_oss"), adapter={"from": "theirs"})
     assert this.run().column("loss") == pytest.approx([stock_loss(theirs, this.encoded()[0]).item()], abs=1e-5)
+
+
+def test_pefts_adapter_by_the_usual_names_is_loaded_continued_and_exported(job, mixture, tmp_path):
+    names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    settings = peft.LoraConfig(r=2, lora_alpha=3, target_modules=names, init_lora_weights=False, use_rslora=True)
+    (theirs := peft.get_peft_model(stock_model(mixture()), settings)).save_pretrained(tmp_path / "theirs")
+    assert list(theirs.peft_config["default"].rank_pattern.values()) == [4]
+    assert_gives(kubetune.load_adapter(tmp_path / "theirs"), stock_logits(theirs, PROBE))
+    this = job(sums(4), mixture(), adapter={"from": "theirs"})
+    run, live = this.train()
+    assert run.column("loss") == pytest.approx([stock_loss(theirs, this.encoded()[0]).item()], abs=1e-5)
+    assert_exports(mixture(), run, live)
+
+
+def test_experts_of_another_layout_are_pointed_out(job, tiny, mixture):
+    shape = {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 48}
+    this = job(base=tiny("llama4_text", **shape), training={"maxSteps": 1})
+    for command in (this.start(), Command("plan", this.path)):
+        assert (
+            "neither adapted nor quantised: model.layers.0.feed_forward.experts" in command.expect(0).err + command.out
+        )
+    assert "experts" not in Command("plan", job(base=mixture("gpt_oss")).path).expect(0).out
 
 
 def test_a_released_run_resumes_with_its_own_layers_and_no_balancing_loss(tmp_path):

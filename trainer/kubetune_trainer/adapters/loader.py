@@ -49,7 +49,8 @@ def load_adapter(folder: Path, model: Any | None, trust_remote_code: bool | None
         used = set(model.modules()) if (folder / PROCESSOR_NAME).exists() else text_modules(model)
         _round_as_in_training(model, used, stored, stored.record)
     frozen = linear_layers(model) | expert_stacks(model)
-    layers = {name: adapt(stored.type, name, frozen[name], stored.settings) for name in stored.targets(frozen)}
+    own = {name: stored.of_layer(name, stored.settings) for name in stored.targets(frozen)}
+    layers = {name: adapt(stored.type, name, frozen[name], settings) for name, settings in own.items()}
     stored.load_into(layers)
     for name, layer in layers.items():
         layer.install(model, name)
@@ -58,7 +59,7 @@ def load_adapter(folder: Path, model: Any | None, trust_remote_code: bool | None
 
 def _round_as_in_training(model: Any, used: set[nn.Module], stored: StoredAdapter, record: AdapterRecord) -> None:
     def rounded(name: str, matrices: Tensor) -> Tensor:
-        merged_rank = stored.settings.rank if record.merges and name in stored.layers else 0
+        merged_rank = stored.of_layer(name, stored.settings).rank if record.merges and name in stored.layers else 0
         return Quantization(record.quantization, merged_rank).round_trip(matrices, matrices.device)
 
     routers = router_modules(model) if record.quantized_experts else set()

@@ -1,5 +1,6 @@
 """LoRA, asymmetric LoRA and DoRA."""
 
+import re
 from typing import Any, Self
 
 import torch
@@ -9,6 +10,9 @@ from kubetune_api.errors import InputError
 from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.layer import AdapterInit, LowRankLinear
 from kubetune_trainer.model.weights.experts import Stack
+
+GATE_UP = r".*\.gate_up_proj"
+"""The pattern by which peft gives a fused gate and up projection another rank and alpha than the other layers."""
 
 
 class LoraLinear(LowRankLinear):
@@ -32,8 +36,11 @@ class LoraLinear(LowRankLinear):
 
     @classmethod
     def peft_config(cls, layers: dict[str, Self]) -> dict[str, Any]:
-        spec = next(iter(layers.values())).spec
-        return {"peft_type": "LORA", "r": spec.rank, "lora_alpha": spec.alpha}
+        specs = {bool(re.fullmatch(GATE_UP, name)): layer.spec for name, layer in layers.items()}
+        usual, fused = specs[min(specs)], specs[max(specs)]
+        config = {"peft_type": "LORA", "r": usual.rank, "lora_alpha": usual.alpha}
+        patterns = {"rank_pattern": {GATE_UP: fused.rank}, "alpha_pattern": {GATE_UP: fused.alpha}}
+        return config if usual == fused else config | patterns
 
     def _draw_a(self, generator: torch.Generator) -> Tensor:
         bound = self.in_features**-0.5

@@ -18,7 +18,7 @@ from kubetune_trainer.adapters.new_rows import new_rows_for
 from kubetune_trainer.adapters.stored import FIELD, StoredAdapter
 from kubetune_trainer.model.forward.experts import use_grouped_products
 from kubetune_trainer.model.source import ModelSource
-from kubetune_trainer.model.weights.experts import Stack, expert_stacks, router_modules
+from kubetune_trainer.model.weights.experts import Stack, expert_stacks, router_modules, unfused_experts
 from kubetune_trainer.model.weights.linear import linear_layers, matrix_of
 from kubetune_trainer.model.weights.placement import Placement
 from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear, QuantizedStack
@@ -102,7 +102,8 @@ class TrainableParams:
             settings, names = self._stored.reconciled(self._spec, settings), self._stored.targets(self._frozen_layers)
         if not (names := [name for name in names if name in self._frozen_layers]):
             raise InputError("no layer is left to adapt, since model.train trains them in full. Set adapter.type: none")
-        return {name: adapt(self._spec.adapter_type, name, self._frozen_layers[name], settings) for name in names}
+        own = {name: self._stored.of_layer(name, settings) if self._stored else settings for name in names}
+        return {name: adapt(self._spec.adapter_type, name, self._frozen_layers[name], own[name]) for name in names}
 
     # Its tensors
 
@@ -111,10 +112,14 @@ class TrainableParams:
         return layer if layer in self._stacks else f"{layer}.weight"
 
     @property
-    def passes_over_experts(self) -> bool:
-        """Whether the model has frozen experts that this type of adapter cannot go on."""
-        has_frozen = not self._stacks.keys().isdisjoint(self._frozen_layers)
-        return has_frozen and bool(self.layers) and self._spec.adapter_type not in ON_EXPERTS
+    def experts_warning(self) -> str | None:
+        """Says why the model has frozen experts that the job's adapter or quantisation passes over, if it has."""
+        kind, is_quantized = self._spec.adapter_type, self._spec.model.quantization != "none"
+        if (self.layers or is_quantized) and (unknown := set(unfused_experts(self._model)) - self.fully_trained.keys()):
+            return f"The experts are neither adapted nor quantised: {min(unknown)} has a layout of its own"
+        if self.layers and kind not in ON_EXPERTS and not self._stacks.keys().isdisjoint(self._frozen_layers):
+            return f"The fused experts stay as they are: {kind} cannot adapt them, as lora can"
+        return None
 
     def layer_tensors(self) -> dict[str, Tensor]:
         return {f"{name}.{key}": t for name, layer in self.layers.items() for key, t in layer.own_tensors().items()}

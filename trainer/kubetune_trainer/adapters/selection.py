@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kubetune_api.errors import InputError
 from kubetune_api.spec import Spec
 from kubetune_trainer.model.positions import segment_tables
+from kubetune_trainer.model.weights.experts import routers
 from kubetune_trainer.model.weights.vocabulary import token_tables
 
 _READS_AS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "key": "query", "value": "query"}
@@ -21,7 +22,9 @@ def trained_in_full(model: Any, body: nn.Module, used: set[nn.Module], spec: Spe
     named = dict(model.named_parameters(remove_duplicate=False))
     if spec.adapter_type == "none" and not spec.model.train:
         return [weight for module in used for weight in module.parameters(recurse=False)]
-    require_matches("model.train", spec.model.train, named)
+    found = set(routers(model))
+    hint = summary(name for name, module in model.named_modules() if module in found)
+    require_matches("model.train", spec.model.train, named, hint and f". The routers are {hint}")
     chosen = matching(spec.model.train, named)
     if spec.adapter_type != "none":
         chosen += segment_tables(model)
@@ -46,10 +49,10 @@ def matching(parts: Sequence[str], named: Mapping[str, Tensor]) -> list[Tensor]:
     return [weight for name, weight in named.items() if any(part in name for part in parts)]
 
 
-def require_matches(field: str, parts: Sequence[str], named: Mapping[str, Tensor]) -> None:
+def require_matches(field: str, parts: Sequence[str], named: Mapping[str, Tensor], hint: str = "") -> None:
     for part in parts:
         if not matching([part], named):
-            raise InputError(f"{field}: {part} is in no parameter's name. The names are like {summary(named, 4)}")
+            raise InputError(f"{field}: {part} is in no parameter's name{hint}. The names are like {summary(named, 4)}")
 
 
 def targets(names: Sequence[str], stacks: Collection[str], wanted: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads an adapter in peft's format."""
 
 import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from kubetune_api.spec.adapter import AdapterSpec
 from kubetune_trainer.adapters.experts import peft_layer_names
 from kubetune_trainer.adapters.kinds import KINDS
 from kubetune_trainer.adapters.layer import AdaptedLinear
+from kubetune_trainer.adapters.lora import GATE_UP
 from kubetune_trainer.inputs.hub import hub_errors, load
 from kubetune_trainer.inputs.pinning import on_disk
 from kubetune_trainer.model.source import ModelSource
@@ -29,7 +31,8 @@ CONFIG, WEIGHTS, ADAPTER_RECORD = "adapter_config.json", "adapter_model.safetens
 PREFIX = "base_model.model."
 FIELD = "adapter.from"
 
-_UNSUPPORTED = ("alpha_pattern", "layer_replication", "lora_bias", "alora_invocation_tokens", "trainable_token_indices")
+_PATTERNS = (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
+_UNSUPPORTED = ("layer_replication", "lora_bias", "alora_invocation_tokens", "trainable_token_indices")
 
 
 class StoredAdapter:
@@ -44,6 +47,8 @@ class StoredAdapter:
             )
             self.config: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
             self.settings = _settings(self.config, label)
+            fused = {key: rules[GATE_UP] for key, name in _PATTERNS if GATE_UP in (rules := _rules(self.config, name))}
+            self._of_gate_up = _settings(self.config | fused, label)
             tensors = {name.removeprefix(PREFIX): tensor for name, tensor in read_tensors(folder / WEIGHTS).items()}
         if self.record and self.record.format_version > FORMAT_VERSION:
             raise InputError(f"{label} was written by a newer kubetune. Upgrade to open it")
@@ -86,6 +91,11 @@ class StoredAdapter:
             if ours != value and (chosen or (name == "mora_type" and spec.relora)):
                 raise InputError(f"adapter.{alias} is {ours:g}, but the adapter in {FIELD} has {value:g}")
         return resolved.model_copy(update=shape)
+
+    def of_layer(self, name: str, settings: AdapterSpec) -> AdapterSpec:
+        """Return one layer's settings. peft doubles the rank and alpha where it has fused gate and up."""
+        own = self._of_gate_up.model_dump(include={"rank", "alpha"}) if re.fullmatch(GATE_UP, name) else {}
+        return settings.model_copy(update=own)
 
     def require_architecture(self, config: Any) -> None:
         """Refuse a model of another architecture, even if its layers have the same names and shapes."""
@@ -135,17 +145,21 @@ class StoredAdapter:
             layer.load_peft_tensors(self.layers[name], f"{self._label}: {name}")
 
 
+def _rules(config: dict[str, Any], pattern: str) -> dict[str, Any]:
+    return config.get(pattern) or {}
+
+
 def _settings(config: dict[str, Any], label: str) -> AdapterSpec:
     unsupported = [name for name in _UNSUPPORTED if config.get(name)]
     if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
         unsupported.append("init_lora_weights")  # The others change the base model as well.
     match config["peft_type"]:
         case "LORA":
-            if config.get("rank_pattern"):
-                unsupported.append("rank_pattern")
+            unsupported += [pattern for _, pattern in _PATTERNS if _rules(config, pattern).keys() - {GATE_UP}]
             alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
             values = {"type": "dora" if config.get("use_dora") else "lora", "rank": config["r"], "alpha": alpha}
         case "ADALORA":
+            unsupported += ["alpha_pattern"] * bool(config.get("alpha_pattern"))
             ranks = {"rank": config["target_r"], "adaloraInitialRank": config["init_r"]}
             values = {"type": "adalora", "alpha": config["lora_alpha"]} | ranks
         case "MORA":

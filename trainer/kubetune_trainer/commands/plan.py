@@ -30,7 +30,7 @@ class Plan:
         self._forecast = forecast = Forecast(base, hardware, getattr(torch, dtype), work)
         warnings = [forecast.small_share_warning(), forecast.grace_period_warning() if target.gpu_memory else None]
         self._unpacking = base.unpacking_notice
-        self._warnings = list(filter(None, warnings))
+        self._warnings = list(filter(None, [forecast.experts_warning, *warnings]))
 
     def to_dict(self) -> dict[str, object]:
         forecast = self._forecast

@@ -18,7 +18,8 @@ class Forecast:
     def __init__(self, base: ModelSource, hardware: Hardware, dtype: torch.dtype, work: WorkEstimate) -> None:
         self.hardware, self.work, self._spec = hardware, work, base.manifest.spec
         model = base.on_meta_device()
-        self.shape = ModelShape.of(base, model, TrainableParams(model, base, None, torch.device("meta"), dtype))
+        params = TrainableParams(model, base, None, torch.device("meta"), dtype)
+        self.shape, self.experts_warning = ModelShape.of(base, model, params), params.experts_warning
         self.choice = choose(base.manifest, self.shape, hardware, dtype.itemsize, work)
         self.disk = DiskUse(base, self.shape, work.steps)
         self.host = HostUse(base.manifest, self.shape, hardware, dtype.itemsize, self.choice)

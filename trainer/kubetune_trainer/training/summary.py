@@ -20,8 +20,8 @@ def log_plan(base: ModelSource, model: Any, adapter: TrainableParams, total_step
     if spec.model.train or spec.model.freeze or base.vision:
         log.info("Trained: %s", summary(trained, 100))
         log.info("Frozen: %s", summary((name for name in dict(model.named_parameters()) if name not in trained), 100))
-    if adapter.passes_over_experts:
-        log.warning("The fused experts stay as they are: %s cannot adapt them, as lora can", spec.adapter_type)
+    if warning := adapter.experts_warning:
+        log.warning("%s", warning)
     if spec.adapter_type == "mora" and "alpha" in spec.adapter.changed():
         log.warning("adapter.alpha changes nothing: MoRA has no scale")
     if spec.relora and spec.relora.every >= total_steps:

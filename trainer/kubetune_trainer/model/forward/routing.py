@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kubetune_api.errors import InputError
 from kubetune_trainer.data.rows import Row, sequences_of
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.dropout import uncompiled
@@ -46,6 +47,8 @@ class Routing:
             model.device,
         )
         self._counts = [stacks_of(block)[0].shape[0] for block in blocks]
+        if self._counts and isinstance(self._top_k, int) and self._top_k > max(self._counts):
+            raise InputError(f"model.config.num_experts_per_tok is {self._top_k}, of only {max(self._counts)} experts")
         self._rows: _MicroBatch | None = None
         self._pass: _Pass | None = None
         self._totals = torch.zeros(0)

@@ -72,6 +72,16 @@ def expert_stacks(model: nn.Module) -> dict[str, Stack]:
     return {f"{name}.{stack.attribute}": stack for name, experts in found.items() for stack in stacks_of(experts)}
 
 
+def unfused_experts(model: nn.Module) -> list[str]:
+    """Name the matrices of experts that are neither in stacks nor linear layers."""
+    known = {*fused_experts(model).values(), *(module for module in model.modules() if isinstance(module, nn.Linear))}
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if ".experts." in name and weight.ndim > 1 and model.get_submodule(name.rpartition(".")[0]) not in known
+    ]
+
+
 def routers(model: nn.Module) -> list[nn.Module]:
     """Find each router: the experts' sibling whose only matrix has a row for each of them."""
     return [
