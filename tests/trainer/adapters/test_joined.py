@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from kubetune_api.spec.adapter import AdapterSpec
+from kubetune_trainer.adapters.cache import AdapterCache
 from kubetune_trainer.adapters.joined import join_siblings
 from kubetune_trainer.adapters.kinds import KINDS
-from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.model.forward.batch_info import PackedBatchInfo
 from kubetune_trainer.model.forward.dropout import RowDropout, token_keys
 from kubetune_trainer.model.weights.quantization import Quantization, QuantizedLinear
@@ -63,7 +63,7 @@ def test_a_pass_that_failed_between_two_siblings_is_freed_before_the_next():
 
 def test_doras_norms_are_computed_once_while_they_are_kept_and_never_go_stale(monkeypatch):
     layer, x, reads = siblings("dora")[0], torch.randn(5, 16), []
-    cache, frozen_matrix = RowNormCache([block := nn.Sequential(layer)]), layer.frozen_matrix
+    cache, frozen_matrix = AdapterCache([block := nn.Sequential(layer)]), layer.frozen_matrix
     monkeypatch.setattr(layer, "frozen_matrix", lambda: reads.append(1) or frozen_matrix())
     for _ in range(2):
         layer.lora_B.data.mul_(2)

@@ -17,11 +17,16 @@ from kubetune_trainer.model.forward.dropout import RowDropout
 from kubetune_trainer.model.weights.linear import matrix_of
 from kubetune_trainer.model.weights.quantization import QuantizedLinear
 
+_Waiting = dict[LowRankLinear, tuple[Tensor, Tensor]]
+"""The input and the output of each layer that has been computed, and not yet called."""
+
 
 def join_siblings(model: nn.Module, groups: Iterable[Sequence[AdaptedLinear]]) -> None:
+    waiting: _Waiting = {}
+    # What a pass that ran out of memory left would keep its whole graph alive.
+    model.register_forward_pre_hook(lambda *_: waiting.clear())
     for group in groups:
-        joined = _JoinedLayers(layers := [layer for layer in group if isinstance(layer, LowRankLinear)])
-        model.register_forward_pre_hook(joined.forget)
+        joined = _JoinedLayers(layers := [layer for layer in group if isinstance(layer, LowRankLinear)], waiting)
         for layer in layers:
             layer.product = partial(joined.product, layer)  # type: ignore[method-assign]
 
@@ -29,26 +34,27 @@ def join_siblings(model: nn.Module, groups: Iterable[Sequence[AdaptedLinear]]) -
 class _JoinedLayers:
     """The first layer that is called on a tensor computes all, and each of the others then takes its output."""
 
-    def __init__(self, layers: Sequence[LowRankLinear]) -> None:
-        self._layers = layers
-        self._waiting: dict[LowRankLinear, tuple[Tensor, Tensor]] = {}
-
-    def forget(self, *_: Any) -> None:
-        """Drop what a pass that ran out of memory left, which would keep its whole graph alive."""
-        self._waiting = {}
+    def __init__(self, layers: Sequence[LowRankLinear], waiting: _Waiting) -> None:
+        self._layers, self._waiting = layers, waiting
 
     def product(self, layer: LowRankLinear, x: Tensor) -> Tensor:
         if layer not in self._waiting or self._waiting[layer][0] is not x:
-            self._waiting = {each: (x, output) for each, output in zip(self._layers, self._compute(x), strict=True)}
+            self._waiting |= {each: (x, output) for each, output in zip(self._layers, self._compute(x), strict=True)}
         return self._waiting.pop(layer)[1]
 
     def _compute(self, x: Tensor) -> Sequence[Tensor]:
-        first = self._layers[0]
-        flat = first.flattened(x)
+        first, frozen = self._layers[0], [layer.base for layer in self._layers]
+        flat, kept = first.flattened(x), first.kept_factors
         mask = first.dropout.mask(flat) if isinstance(first.dropout, RowDropout) and first.dropout.training else None
+        if mask is None and kept is not None and not torch.is_grad_enabled():
+            if not kept:
+                downs, ups = zip(*(layer.factors() for layer in self._layers), strict=True)
+                kept += [_cat(downs).to(flat.dtype), *(up.to(flat.dtype) for up in ups)]
+            biases = [layer.bias_in_product for layer in self._layers]
+            return _outputs(frozen, flat, _reduced(flat, kept[0], first.scale), kept[1:], biases)
         scale = first.scale if mask is None else first.scale / (1 - first.dropout.p)
         tensors = [tensor for layer in self._layers for tensor in (*layer.factors(), layer.bias_in_product)]
-        outputs: Sequence[Tensor] = _Products.apply([layer.base for layer in self._layers], mask, scale, flat, *tensors)
+        outputs: Sequence[Tensor] = _Products.apply(frozen, mask, scale, flat, *tensors)
         return outputs
 
 
@@ -61,17 +67,11 @@ class _Products(torch.autograd.Function):
         down, up = (_cat(factors).to(x.dtype) for factors in (downs, ups))
         ctx.frozen, ctx.scale, ctx.widths = frozen, scale, [len(factor) for factor in ups]
         dropped = x if mask is None else x * mask
-        reduced = x.new_empty(len(x), len(down)).addmm_(dropped, down.T, beta=0, alpha=scale)
+        reduced = _reduced(dropped, down, scale)
         # A quantised matrix is unpacked again for the backward pass.
         matrices = [None if isinstance(layer, QuantizedLinear) else matrix_of(layer) for layer in frozen]
         ctx.save_for_backward(mask, dropped, reduced, down, up, *matrices)
-
-        outputs = []
-        parts = zip(reduced.chunk(len(ups), 1), up.split(ctx.widths), biases, frozen, matrices, strict=True)
-        for own, own_up, bias, layer, matrix in parts:
-            delta = own @ own_up.T if bias is None else torch.addmm(bias.to(x.dtype), own, own_up.T)
-            outputs.append(delta.addmm_(x, (layer.unpack() if matrix is None else matrix).T))
-        return tuple(outputs)
+        return _outputs(frozen, x, reduced, up.split(ctx.widths), biases)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,6 +97,20 @@ class _Products(torch.autograd.Function):
         for g, layer, matrix in zip(upstream, ctx.frozen, matrices, strict=True):
             grad_x.addmm_(g, layer.unpack() if matrix is None else matrix)
         return None, None, None, grad_x, *grads
+
+
+def _reduced(x: Tensor, down: Tensor, scale: float) -> Tensor:
+    return x.new_empty(len(x), len(down)).addmm_(x, down.T, beta=0, alpha=scale)
+
+
+def _outputs(
+    frozen: list[Any], x: Tensor, reduced: Tensor, ups: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
+    outputs = []
+    for layer, own, up, bias in zip(frozen, reduced.chunk(len(ups), 1), ups, biases, strict=True):
+        delta = own @ up.T if bias is None else torch.addmm(bias.to(x.dtype), own, up.T)
+        outputs.append(delta.addmm_(x, (layer.unpack() if isinstance(layer, QuantizedLinear) else matrix_of(layer)).T))
+    return tuple(outputs)
 
 
 def _cat(tensors: Sequence[Tensor]) -> Tensor:

@@ -144,6 +144,8 @@ class LowRankLinear(AdaptedLinear):
     """A layer whose delta is scale B A x."""
 
     scale: float
+    kept_factors: list[Tensor] | None = None
+    """While the weights stay as they are: where a pass may leave what it has made of A and B."""
 
     @abstractmethod
     def factors(self) -> tuple[Tensor, Tensor]:

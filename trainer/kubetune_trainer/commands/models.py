@@ -18,8 +18,8 @@ from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs
 from kubetune_api.spec.model import ModelSpec
+from kubetune_trainer.adapters.cache import AdapterCache
 from kubetune_trainer.adapters.loader import load_adapter
-from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.adapters.stored import StoredAdapter
 from kubetune_trainer.commands.model_files import CARD, ModelFiles, find_model, on_the_hub
 from kubetune_trainer.commands.settings import with_fields
@@ -77,7 +77,7 @@ class Model:
         try:
             adapted = [weight for weight in model.parameters() if weight.requires_grad]
             Placement(model, adapted, {}, device, chosen).move(model)
-            with torch.no_grad(), RowNormCache(blocks_of(self.source.body(model))).keeping():
+            with torch.no_grad(), AdapterCache(blocks_of(self.source.body(model))).keeping():
                 runner = self.source.runner(model, chosen)
                 runner.set_training(False)
                 runner.use_loss_kernel((kernels := select_kernels("auto", device, chosen)).cross_entropy_)

@@ -4,9 +4,9 @@ import logging
 
 import torch
 
+from kubetune_trainer.adapters.cache import AdapterCache
 from kubetune_trainer.adapters.joined import join_siblings
 from kubetune_trainer.adapters.params import TrainableParams
-from kubetune_trainer.adapters.row_norms import RowNormCache
 from kubetune_trainer.model.forward.blocks import blocks_of, compile_block, feed_forward_of
 from kubetune_trainer.model.forward.decoder import DecoderRunner
 from kubetune_trainer.model.forward.fusion import fuse
@@ -94,7 +94,7 @@ def build_trainer(
         objective=objective,
         strategy=strategy,
         schedule=Schedule(spec, work.steps),
-        row_norms=RowNormCache(blocks),
+        adapter_cache=AdapterCache(blocks),
         scale=LossScale(dtype),
         batcher=MicroBatcher(world, spec.training.seed, padded, tokens, strategy.in_lockstep, limit, one_by_one),
         sampler=sampler,

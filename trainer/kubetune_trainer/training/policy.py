@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kubetune_trainer.adapters.row_norms import RowNormCache
+from kubetune_trainer.adapters.cache import AdapterCache
 from kubetune_trainer.data.rows import Integers, Row, Rows
 from kubetune_trainer.model.forward.runner import ModelRunner
 from kubetune_trainer.model.generation.decoding import Decoding
@@ -24,13 +24,13 @@ class LivePolicy:
     runner: ModelRunner
     strategy: Strategy
     batcher: MicroBatcher
-    row_norms: RowNormCache
+    adapter_cache: AdapterCache
     sampler: Sampler | None
     should_stop: Callable[[], bool]
 
     def sample(self, prompts: Sequence[Row], decoding: Decoding) -> list[Integers]:
         assert self.sampler
-        with self.row_norms.keeping():
+        with self.adapter_cache.keeping():
             return self.sampler.sample(prompts, decoding, self.should_stop)
 
     def measure(self, function: Callable[[Any, Sequence[Row]], Tensor], rows: Rows, width: int) -> Floats:
@@ -38,7 +38,7 @@ class LivePolicy:
             return self.strategy.forward(function, self.runner, own_rows)
 
         self.runner.set_training(False)
-        with self.row_norms.keeping():
+        with self.adapter_cache.keeping():
             return self.batcher.map(forward, rows, np.ones(len(rows)), 0, width).cpu().numpy()
 
     def stop_if_signalled(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kubetune_api.errors import DivergedError
 from kubetune_api.records import EvaluationRecord, StepRecord
-from kubetune_trainer.adapters.row_norms import RowNormCache
+from kubetune_trainer.adapters.cache import AdapterCache
 from kubetune_trainer.data.rows import Integers, Row, Rows
 from kubetune_trainer.model.forward.runner import ModelRunner
 from kubetune_trainer.model.generation.sampler import Sampler
@@ -44,14 +44,14 @@ class Trainer:
     objective: Objective[Any]
     strategy: Strategy
     schedule: Schedule
-    row_norms: RowNormCache
+    adapter_cache: AdapterCache
     scale: LossScale
     batcher: MicroBatcher
     sampler: Sampler | None
     """A classifier has none."""
 
     def policy(self, should_stop: Callable[[], bool]) -> LivePolicy:
-        parts = (self.runner, self.strategy, self.batcher, self.row_norms)
+        parts = (self.runner, self.strategy, self.batcher, self.adapter_cache)
         return LivePolicy(self.world, *parts, self.sampler, should_stop)
 
     def train_step(self, step: int, rows: Rows, should_stop: Callable[[], bool]) -> StepRecord:
@@ -72,7 +72,7 @@ class Trainer:
             self._begin(len(micro_batches))
             scores = torch.zeros(len(rows), dtype=torch.float64, device=self.world.device)
             try:
-                with self.row_norms.keeping():
+                with self.adapter_cache.keeping():
                     for batch in micro_batches:
                         loaded = self.batcher.load(rows, weights, step, batch)
                         forward = partial(strategy.forward, self.objective.loss, self.runner, *loaded)
@@ -146,7 +146,7 @@ class Trainer:
             loss, scores = self.strategy.forward(self.objective.loss, self.runner, own_rows, own_weights)
             return torch.stack([(loss / len(own_rows)).expand(len(own_rows)), scores.double()], dim=1)
 
-        with self.row_norms.keeping():
+        with self.adapter_cache.keeping():
             for part in self.eval_batches(rows):
                 policy.stop_if_signalled()
                 results[part] = self.batcher.map(loss_and_score, rows.select(part), weights[part], step, 2).cpu()
