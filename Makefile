@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # These need the cluster to themselves.
 ALONE := tests/e2e/test_installation.py tests/e2e/test_releases.py
+SAMPLE = --seed $(SEED) $(if $(LONG),--long) $(if $(ALL),--all)
+# The GPU tests and the cluster tests run every case, unless LONG=1 asks for a sample.
+CASES = $(if $(LONG),$(SAMPLE),--all)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: help install tools demo test gpu gpu-check e2e e2e-together e2e-alone bench faults lint format generate lock
@@ -30,10 +33,10 @@ demo: install ## Fine-tune a small real model, and compare its answers and its m
 	$(BIN)/kubetune evaluate runs/demo --base
 
 test: install ## Run the tests that need no cluster: a sample chosen by SEED, or with ALL=1 every case
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --seed $(SEED) $(if $(LONG),--long) $(if $(ALL),--all)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(SAMPLE)
 
 gpu: install ## Run the GPU tests on two simulated devices
-	HOSTCUDA_DEVICES=2 $(BIN)/pytest -m gpu --all
+	HOSTCUDA_DEVICES=2 $(BIN)/pytest -m gpu $(CASES)
 
 # It installs nothing, since a GPU machine may have no network. Without .venv it takes PYTHON's packages.
 gpu-check: ## Test and time on this machine's GPUs, going on where it stopped. It takes PIECES, MINUTES and RESULTS
@@ -42,10 +45,10 @@ gpu-check: ## Test and time on this machine's GPUs, going on where it stopped. I
 e2e: e2e-together e2e-alone ## Run the cluster tests against KUBECONFIG
 
 e2e-together: install
-	$(BIN)/pytest -m e2e tests/e2e --numprocesses 4 --dist loadfile $(ALONE:%=--ignore %)
+	$(BIN)/pytest -m e2e $(CASES) tests/e2e --numprocesses 4 --dist loadfile $(ALONE:%=--ignore %)
 
 e2e-alone: install
-	for file in $(ALONE); do $(BIN)/pytest -m e2e $$file || exit; done
+	for file in $(ALONE); do $(BIN)/pytest -m e2e $(CASES) $$file || exit; done
 
 faults: install ## Run the slow cluster tests, which break hack/testcluster's nodes, disk and API server
 	$(BIN)/pytest -m faults tests/e2e/test_faults.py

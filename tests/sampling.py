@@ -1,7 +1,8 @@
 """By default the tests run a seeded sample of their exhaustive cases. `--all` runs every one.
 
 A test that is marked `sampled` and has several parameters runs pairwise: the fewest cases in which each value of each
-parameter occurs, which another seed pairs otherwise. With one parameter it runs a third of its cases.
+parameter occurs, which another seed pairs otherwise. With one parameter it runs a third of its cases. Of the
+tests that are marked `long`, `--long` runs a quarter.
 """
 
 import random
@@ -14,18 +15,23 @@ _SHARE = 8
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the long tests, and every case of the sampled ones")
-    parser.addoption("--long", action="store_true", help="run the long tests beside the sample")
+    parser.addoption("--long", action="store_true", help="add a quarter of the long tests to the sample")
     parser.addoption("--seed", default="0", help="chooses the sample")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
     if config.getoption("all"):
         return
-    cases = defaultdict(list)
+    cases, long = defaultdict(list), defaultdict(list)
     for item in items:
         if item.get_closest_marker("sampled") and hasattr(item, "callspec"):
             cases[item.nodeid.partition("[")[0]].append(item)
-    left_out = {item for item in items if item.get_closest_marker("long") and not config.getoption("long")}
+        if item.get_closest_marker("long"):
+            long[item.nodeid.partition("[")[0]].append(item)
+    taken = -(-len(long) // 4) if config.getoption("long") else 0
+    skipped = random.Random(config.getoption("seed")).sample(list(long), len(long) - taken)
+    left_out = {item for name in skipped for item in long[name]}
     for name, some in cases.items():
         draws = random.Random(config.getoption("seed") + name)
         is_a_product = len(list(some[0].iter_markers("parametrize"))) > 1

@@ -58,6 +58,7 @@ def watch(job):
     return done.returncode, done.stderr
 
 
+@pytest.mark.long
 def test_a_chain_stops_at_a_missed_gate_goes_on_and_survives_a_lost_pod(chain):
     sft, dpo = chain
     assert dpo.until_reason("WaitingForUpstream") == "Waiting for the model of job first."

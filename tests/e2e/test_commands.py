@@ -72,6 +72,7 @@ def limits(namespace):
 
 
 @pytest.mark.usefixtures("limits")
+@pytest.mark.long
 def test_submit_watch_and_fetch(tune_with_own_role, namespace, tiny_model, tmp_path):
     tune = tune_with_own_role
     shutil.copytree(tiny_model, tmp_path / "base")
@@ -128,6 +129,7 @@ def trained_on(volume, status):
     return sorted(value for name, value in record["fingerprints"].items() if name.endswith(".jsonl"))
 
 
+@pytest.mark.long
 def test_each_submit_trains_on_its_own_files(tune, namespace, volume, tmp_path):
     """One job waits while another uploads a file of the same name. That one is mended while it runs, and after."""
     mended, other = FineTuneJob(namespace, "mended"), FineTuneJob(namespace, "other")

@@ -26,6 +26,7 @@ def test_bad_data_fails_at_once_in_the_trainers_words(backend, submit, volume, t
     assert len(kept) == 2 or backend == "job"
 
 
+@pytest.mark.long
 def test_suspend_resume_edit_revert_and_run_out_of_time(submit, volume):
     job = submit("edited")
     first = job.until_past(0)["runId"]
@@ -82,6 +83,7 @@ def test_crashes_use_up_the_restarts_and_an_edit_tries_again(backend, submit):
     assert job.until_phase("Running")["attempt"] == 3
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_use_its_gpus_fails_at_once(submit):
     if not is_testcluster():
         pytest.skip("needs hack/testcluster, whose nodes advertise GPUs that they do not have")

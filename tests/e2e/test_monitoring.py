@@ -18,6 +18,7 @@ def dashboard_queries(variables):
             yield expression
 
 
+@pytest.mark.long
 def test_prometheus_has_data_for_every_panel_after_an_eviction(backend, submit, operator, namespace, tmp_path):
     with running_prometheus(tmp_path, operator, namespace) as query:
         job = submit(

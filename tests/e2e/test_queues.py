@@ -18,6 +18,7 @@ def end(job, node, status):
     job.namespace.kubectl("exec", "files", "--", "sh", "-c", f"echo {status} >/workspace/{job.name}/exit-{node}")
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_checkpoint_and_its_workload(kueue, submit):
     kueue.queue("gpus", flavors=FLAVORS)
     job = submit("queued", cluster={"nodes": 2, "queue": "gpus", "maxRestarts": 0})
@@ -40,6 +41,7 @@ def test_a_run_keeps_its_checkpoint_and_its_workload(kueue, submit):
     assert kueue.workload(job.name)["metadata"]["uid"] == workload
 
 
+@pytest.mark.long
 def test_a_preemption_during_the_export_is_no_restart(backend, kueue, submit_scripted):
     if backend == "pytorchjob":
         kueue.manage_pytorchjobs()

@@ -75,6 +75,7 @@ def test_no_gpu_is_taken_and_no_volume_tied_for_a_gated_model(submit, namespace,
     assert namespace.get("pvc", "gated-workspace")["status"]["phase"] == "Pending"
 
 
+@pytest.mark.long
 def test_a_volume_that_refuses_chmod_is_filled_on_a_cpu_and_trained_on(submit, namespace, tiny_model):
     storage = OWN_CLAIM | {"storageClassName": "no-chmod", "accessMode": "ReadWriteMany"}
     with cluster_hub(namespace, tiny_model):

@@ -6,6 +6,7 @@ pytestmark = pytest.mark.e2e
 
 
 @pytest.mark.parametrize(("strategy", "named"), [("fsdp", "auto"), ("deepspeed", "job")])
+@pytest.mark.long
 def test_a_split_job_succeeds_and_then_stays_finished(submit, kubeflow, strategy, named):
     job = submit(
         f"9.{strategy}".ljust(253, "x"),

@@ -94,6 +94,7 @@ def test_a_tiny_model_ends_as_if_nothing_had_happened(
     eventually(lambda: job.pod_names() == [])
 
 
+@pytest.mark.long
 def test_grpo_under_relora_ends_as_if_nothing_had_happened(submit, volume, tmp_path):
     steps, every = 30, 5
     (tmp_path / "rewards.py").write_text(REWARDS)

@@ -14,7 +14,7 @@ def build():
     """The path of the shared library, which is compiled once for each source and each torch. It imports no torch."""
     torch = Path(find_spec("torch").origin).parent
     if not (torch / "lib/libtorch_cpu.so").exists() or (torch / "lib/libc10_cuda.so").exists():
-        raise SystemExit("The simulated device needs torch's CPU build for Linux. On a GPU, run: pytest -m gpu")
+        raise SystemExit("The simulated device needs torch's CPU build for Linux. On a GPU, run: pytest -m gpu --all")
     command = ["g++", "-std=c++20", "-O1", "-fPIC", "-shared", f"-I{torch}/include", str(_SOURCE)]
     command += [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
     inputs = repr([command, _SOURCE.read_text(), (torch / "version.py").read_text()])

@@ -11,7 +11,11 @@ from tests import hostcuda
 SIMULATED = hostcuda.DEVICES > 0
 COUNT = hostcuda.DEVICES or torch.cuda.device_count()
 
-MARKS = [pytest.mark.gpu, pytest.mark.skipif(not COUNT, reason="no CUDA device; `make gpu` simulates two")]
+MARKS = [
+    pytest.mark.gpu,
+    pytest.mark.sampled,
+    pytest.mark.skipif(not COUNT, reason="no CUDA device; `make gpu` simulates two"),
+]
 
 
 def capability():

@@ -186,6 +186,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
 
 
+@pytest.mark.long
 def test_the_plan_agrees_with_the_run(job, tiny):
     settings = {"relora": {"every": 2}, "training": {"epochs": 4}, "checkpoint": {"every": 2, "keep": 2}}
     this = job(base=tiny(hidden_size=128, intermediate_size=512), **settings)

@@ -343,6 +343,7 @@ torch.save(results, "results.pt")
 """
 
 
+@pytest.mark.long
 def test_an_export_generates_where_kubetune_cannot_be_imported(trained, tmp_path):
     batch = json.dumps({name: value.tolist() for name, value in left_padded(PROMPTS).items()})
     command = [sys.executable, "-c", WITHOUT_KUBETUNE, batch, *(run / "model" for run, _ in trained.values())]

@@ -58,6 +58,7 @@ def test_early_stopping_follows_a_metric_upwards():
     assert stopper.missed_evaluation(1) == 1
 
 
+@pytest.mark.long
 def test_a_model_that_misses_a_requirement_is_kept_and_not_uploaded(job, s3):
     require = [{"metric": "loss", "atMost": 99}, {"metric": "exactMatch", "atLeast": 0.9}]
     evaluation = {"metrics": EXACT, "maxNewTokens": 4, "require": require}
