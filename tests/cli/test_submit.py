@@ -143,6 +143,7 @@ def test_otherwise_a_pod_like_the_trainer_is_the_first_consumer(cluster, submit,
     assert first["spec"]["containers"][0]["resources"]["limits"] == {GPU_RESOURCE: 2}
     assert (first["metadata"]["labels"][QUEUE_LABEL], first["spec"]["runtimeClassName"]) == ("a", "nvidia")
     assert QUEUE_LABEL not in second["metadata"]["labels"]
+    assert all(first["spec"][key] == second["spec"][key] for key in ("volumes", "securityContext"))
     assert [verb for verb, kind, _ in cluster.log if kind == "pods"] == ["create", "delete"] * 2
 
 

@@ -68,8 +68,11 @@ def _bound_by_a_pod_like_the_trainer(kubectl: Kubectl, access: Access, queue: st
 
 
 def _like_the_trainer(access: Access, queue: str | None) -> Object:
-    """Build a pod that is scheduled as the trainer's is, and ends as soon as it starts."""
-    cluster, body = access.cluster, pod_body(access, "pass", writable=False)
+    """Build a pod that is scheduled as the trainer's is, and ends as soon as it starts.
+
+    It mounts the claim writable, because a local volume gets its fsGroup only from the first pod that has it mounted.
+    """
+    cluster, body = access.cluster, pod_body(access, "pass", writable=True)
     resources = cluster.resources.to_dict()
     if cluster.gpus_per_node:
         resources["limits"][GPU_RESOURCE] = cluster.gpus_per_node
