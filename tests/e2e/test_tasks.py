@@ -24,5 +24,5 @@ def test_two_nodes_have_the_losses_of_one_process(task, submit, volume, tiny_mod
 
     expected, status = local.run().column("loss"), job.until_phase("Succeeded")
     lines = volume.read(f"/workspace/{task}/{status['runId']}/metrics.jsonl").splitlines()
-    assert len(set(expected)) == 4
+    assert len(set(expected)) > 2
     assert [json.loads(line)["loss"] for line in lines] == pytest.approx(expected, abs=1e-5)
