@@ -18,6 +18,8 @@ import transformers
 import trl
 from trl.experimental import gkd
 
+from benchmarks.peer_settings import training_arguments
+
 ORDERS = json.loads(Path(sys.argv[1]).read_text())
 SPEC, ROWS = ORDERS["spec"], ORDERS["rows"]
 TRAINING = SPEC["training"]
@@ -41,21 +43,8 @@ def main() -> None:
     lora = {"r": SPEC["adapter"]["rank"], "lora_alpha": SPEC["adapter"]["alpha"], "target_modules": "all-linear"}
     student = peft.get_peft_model(load(SPEC["model"]["name"]), peft.LoraConfig(**lora, task_type="CAUSAL_LM"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(SPEC["model"]["name"])
-    settings = ORDERS["settings"] | {
-        "output_dir": ORDERS["output"],
-        "gradient_accumulation_steps": TRAINING["batchSize"] // ORDERS["settings"]["per_device_train_batch_size"],
-        "max_steps": TRAINING["maxSteps"],
-        "learning_rate": TRAINING["learningRate"],
-        "beta": {"forward": 0.0, "reverse": 1.0}[TRAINING["divergence"]],
-        "temperature": 1.0,
-        "use_cpu": ORDERS["device"] == "cpu",
-        "bf16": ORDERS["dtype"] == "bfloat16",
-        "fp16": ORDERS["dtype"] == "float16",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+    settings = ORDERS["settings"] | training_arguments(ORDERS, ORDERS["settings"]["per_device_train_batch_size"])
+    settings |= {"beta": {"forward": 0.0, "reverse": 1.0}[TRAINING["divergence"]], "temperature": 1.0}
     parts = {"teacher_model": load(SPEC["teacher"]["name"]), "processing_class": tokenizer, "callbacks": [Report()]}
     if TRAINING["onPolicyRatio"]:
         sampling = {"max_completion_length": SPEC["sampling"]["maxNewTokens"], "shuffle_dataset": False}

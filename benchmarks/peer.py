@@ -12,6 +12,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peer_settings import training_arguments
+
 ORDERS = json.loads(Path(sys.argv[1]).read_text())
 SPEC, PEER = ORDERS["spec"], ORDERS["peer"]
 UNSLOTH = PEER["unsloth"] and import_module("unsloth")  # It must come before the libraries that it patches.
@@ -62,21 +64,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(not PEER["is_tuned"])  # cuDNN makes a plan for every new length.
     training, rows, model = SPEC["training"], ORDERS["rows"], load_model()
     together = min(PEER["settings"].get("per_device_train_batch_size", 8), training["batchSize"])
-    settings = PEER["settings"] | {
-        "output_dir": ORDERS["output"],
-        "per_device_train_batch_size": together,
-        "gradient_accumulation_steps": training["batchSize"] // together,
-        "max_steps": training["maxSteps"],
-        "learning_rate": training["learningRate"],
-        "train_sampling_strategy": "sequential",
-        "use_cpu": ORDERS["device"] == "cpu",
-        "bf16": ORDERS["dtype"] == "bfloat16",
-        "fp16": ORDERS["dtype"] == "float16",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+    settings = PEER["settings"] | training_arguments(ORDERS, together) | {"train_sampling_strategy": "sequential"}
     kind, arguments = trl.SFTTrainer, {"max_length": None}
     if SPEC["task"] == "pretrain":
         kind, config = transformers.Trainer, transformers.TrainingArguments(**settings)
