@@ -93,7 +93,7 @@ class Loader(yaml.SafeLoader):
 
 
 class Dumper(yaml.SafeDumper):
-    """Quotes the text that `Loader` would read as a number, or kubectl as true or false."""
+    """Quotes the text that `Loader` or kubectl would read as a number, or as true or false."""
 
 
 def _refusal(problem: str, where: Any) -> yaml.MarkedYAMLError:
@@ -105,6 +105,7 @@ Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_number)
 Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_text)
 Loader.add_constructor("tag:yaml.org,2002:value", Loader.construct_text)  # a bare =
 Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), "yYnN")
+Dumper.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0(\d+|o[0-7]+)$"), "-+0")
 yaml.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789", Loader, Dumper
 )

@@ -1,7 +1,6 @@
 """Reads a manifest as kubectl does, so that one file means the same on a laptop and in a cluster."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from kubetune_api.errors import InputError
 from kubetune_api.job import API_VERSION, BASE_DIR_ANNOTATION, KIND, FineTuneJob
 from kubetune_api.kubectl_yaml import Dumper, Loader
+from kubetune_api.overrides import apply_override
 from kubetune_api.problems import MIGRATING, describe
 from kubetune_api.spec import Spec
 from kubetune_api.upstream import RUN_ANNOTATION
@@ -105,22 +105,3 @@ def _read(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path}, line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not YAML: {error}") from None
-
-
-def apply_override(document: dict[str, Any], override: str) -> None:
-    """Change one field of a job's spec, in place."""
-    field, equals, value = override.partition("=")
-    if not field or not equals:
-        raise InputError(f"--set {field}: expected field=value, such as training.maxSteps=5")
-    *parents, last = ["spec", *re.findall(r"[^.\[\]]+", field.removeprefix("spec."))]
-    node: Any = document
-    try:
-        for part in parents:
-            if isinstance(node, dict) and node.get(part) is None:
-                node[part] = {}
-            node = node[int(part) if isinstance(node, list) else part]
-        node[int(last) if isinstance(node, list) else last] = yaml.load(value, Loader)
-    except (IndexError, TypeError, ValueError):
-        raise InputError(f"--set {field}: the manifest has no such place") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"--set {field}: the value is not YAML: {getattr(error, 'problem', error)}") from None

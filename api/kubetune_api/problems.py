@@ -29,6 +29,8 @@ def describe(problem: Any) -> str:
         sections = (section for _, section in _sections(Spec, "") if section.__name__ == context["class_name"])
         example = "".join(f", such as {{{_names(section)[0]}: ...}}" for section in list(sections)[:1])
         message = f"Input should be a mapping{example}"
+    elif kind == "string_type" and isinstance(problem["input"], int | float):
+        message += ". Put it in quotes, or YAML reads it as a number, or as true or false"
     elif kind == "string_pattern_mismatch" and field in _PATTERNS:
         message = f"Input should be {_PATTERNS[field]}"
     elif message.startswith("unknown field"):

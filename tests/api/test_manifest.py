@@ -6,11 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kubetune_api.errors import InputError
+from kubetune_api.kubectl_yaml import Loader
 from kubetune_api.manifest import MAX_BYTES, load_manifest
 from kubetune_api.runid import run_id
 
+EXAMPLE = Path(__file__).parents[2] / "examples/cluster.yaml"
 JOB = """\
 apiVersion: kubetune.io/v1alpha1
 kind: FineTuneJob
@@ -69,6 +74,31 @@ def test_overrides_reach_into_lists_and_absent_sections(load):
 
 
 @pytest.mark.parametrize(
+    "text", ["4419546e55", "0123456701", "1.10", "no", "Rank #1 first", "#1", "Answer: 4", "[INST]", '"A" or', "a\nb"]
+)
+def test_an_override_of_text_is_taken_as_typed(load, text):
+    fields = ["model.revision", "data.instruction", "data.train[0].columns.prompt", "cluster.podAnnotations.note"]
+    spec = load(JOB, "model.extraTokens=[a]", *(f"{field}={text}" for field in [*fields, "model.extraTokens[0]"])).spec
+    assert [spec.model.revision, spec.data.instruction, spec.data.train[0].columns.prompt] == [text] * 3
+    assert (spec.cluster.pod_annotations, spec.model.extra_tokens) == ({"note": text}, [text])
+
+
+def test_an_override_is_yaml_in_quotes_as_null_and_where_the_field_takes_more_than_text(load):
+    texts = ['data.instruction="Q:\\n"', "model.revision='null'", "data.version=1", "data.version=null"]
+    spec = load(JOB, *texts, "model.config.rope_theta=1e6", "runtime.compile=false").spec
+    assert (spec.data.instruction, spec.model.revision, spec.data.version) == ("Q:\n", "null", None)
+    assert (spec.model.config, spec.runtime.compile) == ({"rope_theta": 10**6}, False)
+
+
+@given(
+    st.text("0123456789abcdef", min_size=10, max_size=10) | st.from_regex(r"[0-9]{1,7}[be]?[0-9]{2}", fullmatch=True)
+)
+def test_any_run_id_passes_through_an_override_and_the_resolved_manifest(revision):
+    manifest = load_manifest(EXAMPLE, [f"model.revision={revision}"])
+    assert yaml.load(manifest.to_yaml(), Loader)["spec"]["model"]["revision"] == revision
+
+
+@pytest.mark.parametrize(
     ("text", "override", "message"),
     [
         (
@@ -82,6 +112,7 @@ def test_overrides_reach_into_lists_and_absent_sections(load):
         (JOB, "training.learningRate=.nan", "spec.training.learningRate: Input should be a finite number"),
         (JOB, "model.config={rope: {factor: null}}", "spec.model.config: Value error, factor is null"),
         (JOB, "model=gpt2", "spec.model: Input should be a mapping"),
+        (JOB, "model={name: a, revision: 4419546e55}", "revision: Input should be a valid string. Put it in quotes"),
         (JOB, "model.name=", "spec.model.name: give either name or fromJob"),
         (JOB, "data.train[0].dataset=a/b", "spec.data.train[0].path: give exactly one of path, dataset"),
         (JOB, "data.train[3].path=a", "--set data.train[3].path: the manifest has no such place"),
@@ -136,5 +167,5 @@ def test_validate_loads_no_heavy_library_and_exits_2_on_a_mistake(load, tmp_path
 )
 def test_a_usual_slip_is_answered_with_what_to_write(override, advice):
     with pytest.raises(InputError) as error:
-        load_manifest(Path(__file__).parents[2] / "examples/cluster.yaml", [override])
+        load_manifest(EXAMPLE, [override])
     assert advice in str(error.value)

@@ -29,7 +29,8 @@ from kubetune_api.errors import InputError, KubetuneError
 from kubetune_api.identity import Identity, Object, digest
 from kubetune_api.inputs import defining_mounts
 from kubetune_api.job import BASE_DIR_ANNOTATION, KIND
-from kubetune_api.manifest import apply_override, manifest_of, read_documents
+from kubetune_api.manifest import manifest_of, read_documents
+from kubetune_api.overrides import apply_override
 from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import ClusterSpec

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,8 @@ from pydantic import ValidationError
 from kubetune_api.base import Section
 from kubetune_api.errors import InputError
 from kubetune_api.kubectl_yaml import Loader
-from kubetune_api.manifest import Manifest, apply_override
+from kubetune_api.manifest import Manifest
+from kubetune_api.overrides import apply_override, path_of
 from kubetune_api.problems import describe
 from kubetune_api.records import Inputs
 from kubetune_api.spec import Spec
@@ -45,7 +45,7 @@ class Overrides:
         self._given, self.fields = given, set[str]()
         for override in given:
             name = override.partition("=")[0]
-            field = ".".join(re.findall(r"[^.\[\]]+", name.removeprefix("spec."))[:2])
+            field = ".".join(path_of(name)[:2])
             if field not in allowed:
                 raise InputError(f"--set {name}: this command takes only {', '.join(allowed)}")
             self.fields.add(field)

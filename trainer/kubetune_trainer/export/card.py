@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from kubetune_api.inputs import model_names
+from kubetune_api.kubectl_yaml import Dumper
 from kubetune_api.records import EvaluationRecord, Measurement, StepRecord
 from kubetune_api.runid import definition, run_id
 from kubetune_trainer.model.source import ModelSource
@@ -97,4 +98,4 @@ def _settings(base: ModelSource, *prefixes: str) -> dict[str, Any]:
 
 
 def _yaml(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True)
