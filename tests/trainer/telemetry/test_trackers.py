@@ -27,13 +27,15 @@ def homes(folder):
 def resumed(tmp_path_factory, tiny):
     """A tracked run that was stopped after step 3, lost that step's checkpoint, and was run again."""
     folder = tmp_path_factory.mktemp("tracked")
+    (folder / "score.py").write_text("def size(prompt, completion, row):\n    return len(row['prompt'] + completion)\n")
+    scorer = {"type": "python", "name": "size", "function": "score.py:size"}
     this = Job(
         folder,
         tiny(),
         sums(12),
         data={"validationFraction": 0.25},
         training={"maxSteps": 5},
-        evaluation={"every": 2, "samples": 1, "maxNewTokens": 2},
+        evaluation={"every": 2, "samples": 1, "maxNewTokens": 2, "metrics": [scorer]},
         checkpoint={"every": 2},
         tracking={"tensorboard": True, "wandb": True, "mlflow": True, "project": "sums"},
     )
@@ -66,10 +68,12 @@ def test_every_tracker_has_one_run_with_each_step_once(resumed, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     losses = pytest.approx(dict(zip(STEPS, resumed.column("loss"), strict=True)))
+    scores = pytest.approx({line["step"]: line["metrics"]["size"] for line in resumed.evaluations})
     board = EventAccumulator(str(resumed / "tracking/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("train/loss")] == STEPS
     assert {event.step: event.value for event in board.Scalars("train/loss")} == losses
     assert [event.step for event in board.Scalars("validation/loss")] == [2, 4, 5]
+    assert {event.step: event.value for event in board.Scalars("validation/size")} == scores
     assert len(board.Tensors("validation/samples/text_summary")) == 3
 
     client = MlflowClient((resumed.path.parent / "mlruns").as_uri())
@@ -78,6 +82,7 @@ def test_every_tracker_has_one_run_with_each_step_once(resumed, monkeypatch):
     history = client.get_metric_history(run.info.run_id, "train/loss")
     assert [metric.step for metric in history] == STEPS
     assert {metric.step: metric.value for metric in history} == losses
+    assert {m.step: m.value for m in client.get_metric_history(run.info.run_id, "validation/size")} == scores
 
     first, second = (list(wandb_records(path)) for path in sorted(resumed.path.glob("tracking/wandb/*/*.wandb")))
     ((project, _),) = {(r.run.project, r.run.run_id) for r in first + second if r.HasField("run")}
@@ -85,6 +90,7 @@ def test_every_tracker_has_one_run_with_each_step_once(resumed, monkeypatch):
     assert [any(r.HasField("preempting") for r in records) for records in (first, second)] == [True, False]
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in second]
     assert {row["step"]: row["train/loss"] for row in rows if "train/loss" in row} == losses
+    assert {row["step"]: row["validation/size"] for row in rows if "validation/size" in row} == scores
     assert not any(KEY.encode() in path.read_bytes() for path in resumed.path.rglob("*") if path.is_file())
 
 
