@@ -29,8 +29,13 @@ def run_of(revision: str) -> str:
 
 
 def is_unresolved(spec: Spec) -> bool:
-    """Return whether the spec follows another job, and does not say which of its exports. It then has no run id."""
-    return bool(spec.model.from_job) and spec.model.revision == "main"
+    """Return whether the spec follows another job, and names at most a run of it. Its run id needs the digest too."""
+    return bool(spec.model.from_job) and spec.model.revision == run_of(spec.model.revision)
+
+
+def accepts(spec: Spec, revision: str) -> bool:
+    """Return whether model.revision allows this export."""
+    return spec.model.revision in ("main", run_of(revision), revision)
 
 
 def at_revision(spec: Spec, revision: str) -> Spec:

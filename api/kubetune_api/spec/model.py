@@ -26,8 +26,8 @@ class ModelSpec(Section):
     """In place of name: the model that the FineTuneJob of this name exports, in the same namespace, or under
     runs/NAME/ on one machine. When that job has a new model, this one starts a new run."""
     revision: Name = "main"
-    """A branch, tag or commit on the Hub. It is pinned to a commit at the first start. With fromJob, a run id of that
-    job to stay on."""
+    """A branch, tag or commit on the Hub. It is pinned to a commit at the first start. With fromJob, the RUN_ID or
+    RUN_ID.DIGEST of that job to stay on."""
     tokenizer: Location | None = None
     """A Hub id or a folder. Default: model.name."""
     vision_encoder: Location | None = None

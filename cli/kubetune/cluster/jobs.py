@@ -10,7 +10,7 @@ from kubetune_api.runid import run_id
 from kubetune_api.spec import Spec
 from kubetune_api.spec.cluster import ClusterSpec
 from kubetune_api.status import Status
-from kubetune_api.upstream import at_revision, is_unresolved
+from kubetune_api.upstream import accepts, at_revision
 
 
 def status_of(job: Object) -> Status:
@@ -47,6 +47,6 @@ def is_active(job: Object) -> bool:
 def current_run_ids(job: Object) -> set[str]:
     """Return the run that the status names and, just after an edit, the one that it is about to name."""
     status, spec = status_of(job), None if is_observed(job) else spec_of(job)
-    if spec and status.upstream and is_unresolved(spec):
+    if spec and spec.model.from_job and status.upstream and accepts(spec, status.upstream.revision):
         spec = at_revision(spec, status.upstream.revision)
     return {name for name in (status.run_id, run_id(spec) if spec else None) if name}

@@ -81,7 +81,7 @@ def _apply_spec_edit(builder: DecisionBuilder, spec: Spec) -> None:
         edited.claim_name != claim_name(builder.job, builder.cluster) or edited.volumes_hash != volumes_hash(spec)
     )
     is_edited = status.observed_generation != builder.seen.job.generation
-    current = None if upstream.is_unresolved(spec) else run_id(spec)
+    current = None if upstream.is_unresolved(spec) and not builder.link.export else run_id(spec)
     cause = f"A new model of job {spec.model.from_job}" if builder.has_new_upstream_model else "The edit"
     builder.set(upstream=builder.link.export)
     if builder.plain_run_id != (current or "") or (moved and (is_edited or status.phase != "Failed")):

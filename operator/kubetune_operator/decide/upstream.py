@@ -24,8 +24,8 @@ def follow(seen: Observation) -> Link:
     job = seen.job
     if not isinstance(job.spec, Spec) or not (name := job.from_job):
         return Link()
-    pinned, known = None if names.is_unresolved(job.spec) else job.spec.model.revision, job.status.upstream
-    if known and (known.name != name or pinned not in (None, known.revision)):
+    pinned, known = None if job.spec.model.revision == "main" else job.spec.model.revision, job.status.upstream
+    if known and not (known.name == name and names.accepts(job.spec, known.revision)):
         known = None
     chain = [job.identity.name, *(other.identity.name for other in seen.upstreams)]
     if (last := (seen.upstreams or (job,))[-1].from_job) in chain:
@@ -44,7 +44,10 @@ def follow(seen: Observation) -> Link:
     if not model.path.endswith("/model"):
         message = f"Job {name} exported only an adapter, and model.fromJob needs its model. Set its export.merged."
         return Link(known, Reason(names.NO_MODEL, message), is_withdrawn=True)
-    revision = pinned or names.revision_of(parent.status.run_id, parent.status.model_digest)
+    revision = names.revision_of(parent.status.run_id, parent.status.model_digest)
+    # A job that began on a run whose digest the status no longer showed keeps its run id when that run returns.
+    if pinned and (not names.is_unresolved(job.spec) or (known and known.revision == pinned)):
+        revision = pinned
     export = Upstream(name=name, revision=revision, claim_name=model.claim_name)
     is_current = parent.status.observed_generation == parent.generation
     return Link(export, _claim_blocker(seen, export) if is_current else _awaited(seen.upstreams))

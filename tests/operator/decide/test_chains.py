@@ -184,12 +184,26 @@ def test_a_job_outlives_its_upstream_job_but_not_that_claim(sft):
     assert dpo.settle().current == ("Pending", "UpstreamHasNoModel")
 
 
-def test_a_revision_keeps_a_job_on_an_earlier_run(sft):
+@pytest.mark.parametrize("digest", ["", f".{DIGEST}"])
+def test_a_revision_keeps_a_job_on_an_earlier_run(sft, digest):
     earlier = succeed(sft).status.run_id
-    dpo = Follower("dpo", sft, model={"revision": earlier}).settle()
+    unpinned = Follower("dpo", sft).settle().status
+    dpo = Follower("dpo", sft, model={"revision": earlier + digest}).settle()
     sft.edit(training={"seed": 1})
     sft.settle()
-    assert (dpo.settle().status.phase, dpo.status.attempt, dpo.status.upstream.revision) == ("Running", 1, earlier)
+    assert (dpo.settle().status.phase, dpo.status.attempt) == ("Running", 1)
+    assert (dpo.status.upstream, dpo.status.run_id) == (unpinned.upstream, unpinned.run_id)
+
+
+def test_a_job_that_began_on_an_earlier_run_goes_on_when_that_run_returns(sft):
+    earlier = succeed(sft).status.run_id
+    sft.edit(training={"seed": 1})
+    dpo = Follower("dpo", succeed(sft), model={"revision": earlier}).settle()
+    began = dpo.status.run_id
+    sft.edit(training={"seed": 42})
+    assert succeed(sft).status.run_id == earlier
+    assert (dpo.settle().status.phase, dpo.status.attempt, dpo.status.run_id) == ("Running", 1, began)
+    assert began
 
 
 def test_several_nodes_on_a_claim_for_one_are_refused_before_the_upstream_has_trained(sft):

@@ -41,7 +41,8 @@ def pin(manifest: Manifest, earlier: Inputs | None = None) -> Inputs:
     from kubetune_trainer.inputs.hub import resolve_commit  # not needed to find that a run is already done
 
     if earlier is None:
-        upstream.require_model(manifest)
+        upstream.require_success(manifest)
+    upstream.require_same_export(manifest)
     require_local(manifest)
     earlier = earlier or Inputs()
     if manifest.spec.training.continue_from and not earlier.origin:
@@ -108,6 +109,7 @@ def is_a_path(field: str, name: str) -> bool:
 
 def require_same_model(manifest: Manifest, earlier: RunRecord) -> None:
     """Refuse a change to what an export is made from. A folder that is gone must not be taken for a Hub model."""
+    upstream.require_same_export(manifest)
     manifest = replace(manifest, spec=manifest.spec.model_copy(update={"teacher": None}))
     now = _model_fingerprints(manifest)
     if template := manifest.spec.data.chat_template:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kubetune_api.errors import BelowRequirementError, InputError
 from kubetune_api.manifest import Manifest
-from kubetune_api.upstream import at_revision, is_unresolved, revision_of, run_of
+from kubetune_api.upstream import accepts, at_revision, is_unresolved, revision_of, run_of
 from kubetune_trainer.storage.exports import model_digest
 from kubetune_trainer.storage.rundir import MODEL, RECORD, RunDirectory
 
@@ -25,31 +25,44 @@ def resolve(manifest: Manifest, runs: Path) -> Manifest:
         return manifest
     places = [start / runs / model.from_job for start in (Path.cwd(), manifest.base_dir)]
     folder = next(filter(_runs_in, places), places[0])
-    if not is_unresolved(manifest.spec):
+    candidates = _runs_in(folder)
+    if model.revision != "main":
         if manifest.upstream and manifest.upstream.exists():
             return manifest
         run = run_of(model.revision)
-        found = next((one.root for one in _runs_in(folder) if _name_of(one) == run), None)
-        return replace(manifest, upstream=found or manifest.upstream or folder / run)
-    if not (candidates := _runs_in(folder)):
+        candidates = [one for one in candidates if _name_of(one) == run]
+        if manifest.upstream or not (candidates and is_unresolved(manifest.spec)):
+            return replace(manifest, upstream=candidates[0].root if candidates else manifest.upstream or folder / run)
+    if not candidates:
         raise InputError(
             f"{_FIELD}: {folder} holds no run of job {model.from_job}. Run that job first, from this folder"
         )
     latest = max(candidates, key=_last_run_at)
-    _refuse_cycle(manifest, latest)
+    if model.revision == "main":
+        _refuse_cycle(manifest, latest)
     revision = _revision_of(latest, model.from_job)
-    log.info("Starting from the model of job %s, in %s", model.from_job, latest.root)
+    log.info("Starting from the model of job %s, revision %s, in %s", model.from_job, revision, latest.root)
     return replace(manifest, spec=at_revision(manifest.spec, revision), upstream=latest.root)
 
 
-def require_model(manifest: Manifest) -> None:
-    """Refuse to start a run from an upstream run that did not succeed, or whose model is not the one named."""
+def require_success(manifest: Manifest) -> None:
+    """Refuse to start a run from an upstream run that did not succeed."""
+    if (job := manifest.spec.model.from_job) and manifest.upstream:
+        _revision_of(RunDirectory(manifest.upstream), job)
+
+
+def require_same_export(manifest: Manifest) -> None:
+    """Refuse an upstream model other than the one that model.revision names."""
     model = manifest.spec.model
     if not (model.from_job and manifest.upstream):
         return
-    revision = _revision_of(RunDirectory(manifest.upstream), model.from_job)
-    if model.revision not in (revision, run_of(revision)):
-        raise InputError(f"model.revision is {model.revision}, but the model in {manifest.upstream} is {revision}")
+    if not (folder := manifest.upstream / MODEL).exists():
+        raise InputError(f"{_FIELD}: the model of job {model.from_job} is no longer in {folder}")
+    if not accepts(manifest.spec, revision := revision_of(run_of(model.revision), model_digest(folder))):
+        raise InputError(
+            f"model.revision is {model.revision}, but the model in {manifest.upstream} is {revision}. "
+            f"Job {model.from_job} was exported again: run it with its earlier export settings to get that model back"
+        )
 
 
 def mark_as_latest(directory: RunDirectory, job: str) -> None:
