@@ -152,7 +152,7 @@ spec:
               message: applies only to task distill
               fieldPath: .training.divergence
             - rule: self.task in ['distill'] || self.training.temperature == 1.0
-              message: applies only to task distill
+              message: applies only to task distill. Replies are drawn at sampling.temperature
               fieldPath: .training.temperature
             - rule: self.task in ['distill'] || self.training.onPolicyRatio == 0.0
               message: applies only to task distill
@@ -290,7 +290,7 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   revision:
                     description: A branch, tag or commit on the Hub. It is pinned to a commit at the first start. With fromJob,
-                      a run id of that job to stay on.
+                      the RUN_ID or RUN_ID.DIGEST of that job to stay on.
                     type: string
                     minLength: 1
                     maxLength: 256

@@ -44,7 +44,8 @@ def path_of(field: str) -> list[str]:
 def _text(value: str) -> str | None:
     """Take a value as it is typed, unless it is null or in quotes. To YAML, the run id 4419546e55 is a number."""
     with suppress(yaml.YAMLError):
-        if isinstance(node := yaml.compose(value, Loader), yaml.ScalarNode) and node.style:
+        node = yaml.compose(value, Loader)
+        if isinstance(node, yaml.ScalarNode) and node.style and not value[node.end_mark.index :].strip():
             return str(node.value)
     return None if value.strip() in _NULLS else value.strip()
 

@@ -1,5 +1,6 @@
 """pydantic's findings, in the words of someone who is writing a manifest. No value is quoted: it could be a secret."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
@@ -12,12 +13,16 @@ MIGRATING = "docs/migrating.md gives our fields for those of transformers, peft 
 
 _PATTERNS = {
     "metadata.name": "lower-case letters, digits and hyphens, such as my-job-2",
+    "spec.model.fromJob": "a Kubernetes name: the metadata.name of that job, such as my-sft",
     "spec.data.transform": "FILE.py:FUNCTION, such as rows.py:reshape",
+    "spec.rewards[].function": "FILE.py:FUNCTION, such as scores.py:brief",
+    "spec.rewards[].name": "letters, digits, hyphens and underscores, starting with a letter",
     "spec.export.uri": "s3://, gs:// or az://BUCKET/FOLDER, with the keys in AWS_, GOOGLE_ or AZURE_ variables",
     "spec.export.hubRepo": "OWNER/NAME",
     "spec.tracking.project": "a name without any of \\ # ? % :",
     "spec.cluster.storage.size": "a size such as 500Gi",
 }
+_PATTERNS |= {f"spec.evaluation.metrics[].{name}": _PATTERNS[f"spec.rewards[].{name}"] for name in ("function", "name")}
 
 
 def describe(problem: Any) -> str:
@@ -31,8 +36,8 @@ def describe(problem: Any) -> str:
         message = f"Input should be a mapping{example}"
     elif kind == "string_type" and isinstance(problem["input"], int | float):
         message += ". Put it in quotes, or YAML reads it as a number, or as true or false"
-    elif kind == "string_pattern_mismatch" and field in _PATTERNS:
-        message = f"Input should be {_PATTERNS[field]}"
+    elif kind == "string_pattern_mismatch" and (form := _PATTERNS.get(re.sub(r"\[\d+]", "[]", field))):
+        message = f"Input should be {form}"
     elif message.startswith("unknown field"):
         message += _elsewhere(parts[-1], message)
     return f"{field}: {message}"

@@ -74,7 +74,8 @@ def test_overrides_reach_into_lists_and_absent_sections(load):
 
 
 @pytest.mark.parametrize(
-    "text", ["4419546e55", "0123456701", "1.10", "no", "Rank #1 first", "#1", "Answer: 4", "[INST]", '"A" or', "a\nb"]
+    "text",
+    ["4419546e55", "0123456701", "1.10", "no", "Rank #1", "#1", "Answer: 4", "[INST]", '"A" or', '"A" # B', "a\nb"],
 )
 def test_an_override_of_text_is_taken_as_typed(load, text):
     fields = ["model.revision", "data.instruction", "data.train[0].columns.prompt", "cluster.podAnnotations.note"]
@@ -163,6 +164,10 @@ def test_validate_loads_no_heavy_library_and_exits_2_on_a_mistake(load, tmp_path
         ("model=gpt2", "such as {name: ...}"),
         ("data.train=[rows.jsonl]", "such as {path: ...}"),
         ("export.hubRepo=mine", "should be OWNER/NAME"),
+        ("rewards=[{type: python, function: scores.brief}]", "function: Input should be FILE.py:FUNCTION"),
+        ("evaluation.metrics=[{type: chrf, name: chr F}]", "name: Input should be letters, digits"),
+        ("model={fromJob: runs/sft}", "fromJob: Input should be a Kubernetes name"),
+        ("training.temperature=0.7", "Replies are drawn at sampling.temperature"),
     ],
 )
 def test_a_usual_slip_is_answered_with_what_to_write(override, advice):

@@ -83,7 +83,7 @@ TASK_RULES = (
     _only("training.desirableWeight", ["kto"], "1.0"),
     _only("training.undesirableWeight", ["kto"], "1.0"),
     _only("training.divergence", ["distill"], "'forward'"),
-    _only("training.temperature", ["distill"], "1.0"),
+    _only("training.temperature", ["distill"], "1.0", ". Replies are drawn at sampling.temperature"),
     _only("training.onPolicyRatio", ["distill"], "0.0"),
     _only("sampling.generations", ["grpo"], "8"),
     _only("evaluation.metrics", _REPLYING, "[]"),
