@@ -38,16 +38,21 @@ def usual_directory(manifest: "Manifest") -> Path:
 
 def find_run(path: Path) -> Path:
     """Resolve a run directory. A manifest stands for its run, and runs/NAME for the only run in it."""
+    from kubetune_api.errors import InputError
     from kubetune_trainer.lifecycle.defaults import as_begun
-    from kubetune_trainer.storage.rundir import RunDirectory
+    from kubetune_trainer.storage.rundir import RECORD, RunDirectory
 
     if path.is_file():
-        if path.with_name("run.json").exists():
+        if path.with_name(RECORD).exists():
             return path.parent
         directory = usual_directory(manifest := load_job(path))
+        if not (directory / RECORD).exists():
+            others = sorted(str(found.parent) for found in directory.parent.glob(f"*/{RECORD}"))
+            hint = f". If it was run with --set, name one of its runs: {', '.join(others[:5])}" if others else ""
+            raise InputError(f"{path} has not been run as it stands: there is no run in {directory}{hint}")
         as_begun(manifest, RunDirectory(directory))  # It refuses a run that has this manifest's id, and other settings.
         return directory
-    inside = list(path.glob("*/run.json"))
+    inside = list(path.glob(f"*/{RECORD}"))
     return inside[0].parent if len(inside) == 1 and not any(path.glob("*.json")) else path
 
 

@@ -153,6 +153,11 @@ def test_the_input_is_never_written_to(predict, tmp_path):
     assert read(tmp_path / "rows.jsonl") == ROWS
 
 
+def test_an_output_named_as_another_format_is_refused(predict, tmp_path):
+    assert "predict writes JSON Lines" in predict(output="out.CSV").expect(2).err
+    assert not (tmp_path / "out.CSV").exists()
+
+
 def test_two_commands_do_not_write_one_file(predict, tmp_path):
     with (tmp_path / "out.jsonl").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -1,6 +1,7 @@
 """model.fromJob on one machine."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -64,7 +65,9 @@ def test_a_job_starts_from_the_upstream_run_that_was_run_last(folder):
 
     run(folder, "sft", "training.seed=1")
     assert run_id(resolved(folder).spec) != chained.path.name
-    assert resolved(folder, f"model.revision={first.name}").upstream == first
+    for revision in (first.name, stored.spec.model.revision):
+        pinned = resolved(folder, f"model.revision={revision}")
+        assert (pinned.upstream, run_id(pinned.spec)) == (first, chained.path.name)
     assert "already finished" in run(folder, "sft").err
     assert run_id(resolved(folder).spec) == chained.path.name
 
@@ -81,8 +84,16 @@ def test_other_weights_under_one_run_id_make_another_run_and_a_card_does_not(fol
     assert (resolved(folder), pinning.pin(before), pinning.hash_models(before, None)) == (before, pinned, files)
     edit_json(record, files=listed | {"model.safetensors": "0"})
     assert run_id(resolved(folder).spec) != run_id(before.spec)
-    with pytest.raises(InputError, match=f"model.revision is {before.spec.model.revision}, but the model in"):
-        pinning.pin(before)
+    for start in (
+        pinning.pin,
+        lambda job: pinning.pin(job, pinned),
+        lambda job: pinning.require_same_model(job, pinned),
+    ):
+        with pytest.raises(InputError, match=f"is {before.spec.model.revision}, but .* Job sft was exported again"):
+            start(before)
+    shutil.rmtree(before.upstream / "model")
+    with pytest.raises(InputError, match=f"the model of job sft is no longer in {before.upstream}/model"):
+        pinning.require_same_model(before, pinned)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +111,13 @@ def test_an_upstream_run_that_left_no_good_model_is_refused(folder, result, word
     for start in (lambda: resolved(folder), lambda: pinning.pin(pinned)):
         with pytest.raises(InputError, match=f"model.fromJob: the run of job sft in .* {words}"):
             start()
+
+
+def test_a_manifest_that_was_run_only_with_overrides_names_those_runs(folder):
+    write(folder, "sft", model={"name": "another"})
+    (only,) = (folder / "runs/sft").iterdir()
+    error = Command("report", "sft.yaml", cwd=folder).expect(2).err
+    assert re.search(f"sft.yaml has not been run as it stands.* name one of its runs: runs/sft/{only.name}", error)
 
 
 def test_a_job_cannot_start_from_itself(folder):

@@ -132,6 +132,8 @@ def pinned(job, *overrides):
         ("data.template=chatml", "data.template is chatml"),
         ("model.name=other", "model.name is other, and was other files"),
         ("training.continueFrom=nowhere", "nowhere is not a run directory"),
+        ("training.continueFrom=first/model", "It lies in the run .*first$"),
+        ("training.continueFrom=first/checkpoints/step-00000003", "It lies in the run .*first$"),
     ],
 )
 def test_what_does_not_fit_the_first_run_is_refused(this, override, words):

@@ -80,6 +80,8 @@ class PredictionsFile:
 
 @contextmanager
 def open_predictions(path: Path, overwrite: bool) -> Iterator[PredictionsFile]:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise InputError(f"--output: predict writes JSON Lines. Name it {path.with_suffix('.jsonl')}")
     is_new = not path.exists()
     if not (is_new or path.is_file()):
         raise InputError(f"--output: {path} is no regular file")

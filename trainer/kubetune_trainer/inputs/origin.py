@@ -33,7 +33,10 @@ def finished_record(manifest: Manifest) -> RunRecord:
     except InputError as error:
         raise InputError(f"{FIELD}: {error}") from None
     if record.finished is None:
-        raise InputError(f"{FIELD}: the run in {directory.root} has not finished. Run its manifest to the end first")
+        raise InputError(
+            f"{FIELD}: the run in {directory.root} has not finished. Run its manifest to the end first, or "
+            "write its last checkpoint with `kubetune export` and start from that as model.name"
+        )
     if read_checkpoint_metadata(directory, record.finished.step) is None:
         raise InputError(
             f"{FIELD}: {directory.checkpoint(record.finished.step)} is missing, as in a fetched or pruned run. "

@@ -85,6 +85,8 @@ class RunDirectory:
         """Read run.json for a command that is given the run by name, or raise."""
         if record := self.record():
             return record
+        if outer := next((folder for folder in self.root.parents[:2] if (folder / RECORD).exists()), None):
+            raise InputError(f"{self.root} is not a run directory. It lies in the run {outer}")
         runs = sorted(path.parent for pattern in ("*", "*/*") for path in self.root.glob(f"{pattern}/{RECORD}"))
         hint = f". The runs inside it: {', '.join(map(str, runs[:_MOST_NAMED]))}" if runs else ""
         raise InputError(f"{self.root} is not a run directory: it has no {RECORD}{hint}")
