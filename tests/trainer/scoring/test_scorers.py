@@ -101,6 +101,22 @@ def test_a_scorer_that_could_only_give_0_is_refused(job):
         scorers_of(job, {"type": "toolCall"}, template="plain")
 
 
+def test_rows_on_which_no_number_can_match_are_pointed_out(job, caplog):
+    this, scorers = job(), {"rewards[0]": Scorer(type="numericMatch")}
+    scorers = Scorers(this.manifest, scorers, ReplyReader(this.base.tokenizer, this.base.template))
+    origins = [Origin(f"line {at}", {}, "", text) for at, text in enumerate(["4", "four", "none"], 1)]
+    scorers.check(origins[:1])
+    assert not caplog.text
+    scorers.check(origins)
+    assert "Such rows: 2, first line 2" in caplog.text
+
+
+def test_a_function_of_another_form_is_refused_before_any_reply(job, tmp_path):
+    (tmp_path / "scores.py").write_text("def brief(completions, **others):\n    return [0] * len(completions)\n")
+    with pytest.raises(InputError, match=r"'completions'. It is called .* as def brief\(prompt, completion, row\)"):
+        scorers_of(job, {"type": "python", "function": f"{tmp_path}/scores.py:brief"})
+
+
 def test_a_pattern_that_never_ends_is_stopped(job):
     with pytest.raises(InputError, match=r"line 3: metrics\[0\] gave no score in 0.1 seconds"):
         scorers_of(job, {"type": "regex", "pattern": "(a+)+b", "timeoutSeconds": 0.1})("a" * 60, Origin("line 3", {}))

@@ -67,6 +67,13 @@ def test_a_label_judges_the_last_turn_and_excludes_no_row(job):
     assert row.group == UNDESIRABLE
 
 
+def test_labels_of_only_one_kind_draw_a_warning(job, caplog):
+    job(judged(3), task="kto").encoded()
+    assert "WARNING" not in caplog.text
+    job(judged(3)[1:], task="kto").encoded()
+    assert "2 rows are desirable, and 0 are not" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -255,7 +255,7 @@ class _Replies:
         for row in self.rows:
             if not row.prompt_length:
                 raise InputError(f"{row.origin.where}: metrics need a prompt, and this row has none")
-            self._scorers.check(row.origin)
+        self._scorers.check(row.origin for row in self.rows)
         is_told = rows.supervised.any() or samples_every_reply(settings.spec) or settings.spec.evaluation.max_new_tokens
         usual = reply_limit(settings.spec, self.rows) if is_told else _TOKENS_WITH_NO_REPLY
         self._most = request.max_new_tokens or usual

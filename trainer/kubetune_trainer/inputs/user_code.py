@@ -1,6 +1,7 @@
 """Loads a function that a manifest names as FILE.py:FUNCTION, and reports its failures as bad input."""
 
 import hashlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -30,6 +31,16 @@ class UserFunction:
         """Call it for the row at `where`, such as `train.jsonl, line 3`."""
         with _reporting_failure(f"{where}: {self.field}", self.file, self.module):
             return self.function(*arguments, **keywords)
+
+    def require_keywords(self, *names: str) -> None:
+        """Refuse a function that cannot be called with these arguments, before any row needs it."""
+        try:
+            inspect.signature(self.function).bind(**dict.fromkeys(names))
+        except TypeError as error:
+            form = f"def {self.name}({', '.join(names)})"
+            raise InputError(f"{self.field}: {self.file}: {error}. It is called for one row, as {form}") from None
+        except ValueError:  # A built-in function may have no signature.
+            return
 
     def wrong_result(self, where: str, result: object, expected: str) -> InputError:
         """Build the error for a result that is not the `expected` kind of thing."""

@@ -22,7 +22,7 @@ def comparable(value: object) -> Any:
     return JSON.decode(json.dumps(value))
 
 
-def _last_number(text: str) -> Decimal | None:
+def last_number(text: str) -> Decimal | None:
     if not (found := _NUMBER.findall(text)):
         return None
     sign, digits = found[-1]
@@ -30,7 +30,7 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def _numeric_match(reply: str, expected: str) -> bool:
-    return (number := _last_number(reply)) is not None and number == _last_number(expected)
+    return (number := last_number(reply)) is not None and number == last_number(expected)
 
 
 def _json_match(reply: str, expected: str) -> bool:

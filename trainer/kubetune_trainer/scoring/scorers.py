@@ -1,9 +1,10 @@
 """Applies a job's scorers to generated replies."""
 
+import logging
 import math
 import re
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import SupportsFloat
 
@@ -20,9 +21,11 @@ from kubetune_trainer.data.rows import Integers, Origin, Row
 from kubetune_trainer.inputs.user_code import load_function
 from kubetune_trainer.runtime.heartbeat import tick
 from kubetune_trainer.runtime.world import World
-from kubetune_trainer.scoring.comparisons import COMPARISONS
+from kubetune_trainer.scoring.comparisons import COMPARISONS, last_number
 from kubetune_trainer.scoring.replies import ReplyReader
 from kubetune_trainer.scoring.tool_calls import has_these_calls
+
+log = logging.getLogger(__name__)
 
 Scores = NDArray[np.float64]
 
@@ -45,21 +48,31 @@ class Scorers:
             for field, scorer in scorers.items()
             if scorer.function
         }
+        for function in self._functions.values():
+            function.require_keywords("prompt", "completion", "row")
         for field, scorer in scorers.items():
             if scorer.type == "toolCall":
                 reader.require_readable_calls(field)
 
-    def check(self, origin: Origin) -> None:
-        """Refuse a row that lacks the reply with which a scorer compares."""
-        for field, scorer in self._scorers.items():
-            if origin.expected is None and scorer.compares:
-                raise InputError(
-                    f"{origin.where}: {field}: {scorer.type} compares with the row's own reply, and it has none. "
-                    "Give it one, or name its column in data.columns.completion"
-                )
+    def check(self, origins: Iterable[Origin]) -> None:
+        """Refuse a row that cannot be scored, and point out those on which no reply can score."""
+        numeric = [field for field, scorer in self._scorers.items() if scorer.type == "numericMatch"]
+        hopeless = []
+        for origin in origins:
+            self._require_expected(origin)
+            if numeric and last_number(self.reader.answer(origin.expected or "")) is None:
+                hopeless.append(origin.where)
+            tick()
+        if hopeless:
+            log.warning(
+                "%s: numericMatch is always 0 where the row's own reply has no number. Such rows: %d, first %s",
+                numeric[0],
+                len(hopeless),
+                hopeless[0],
+            )
 
     def score(self, origin: Origin, reply: Integers) -> list[float]:
-        self.check(origin)
+        self._require_expected(origin)
         return [self._score(field, scorer, origin, reply) for field, scorer in self._scorers.items()]
 
     def score_all(
@@ -84,6 +97,14 @@ class Scorers:
         texts = {"prompt": origin.prompt, "generated": self.reader.text(reply), "expected": expected}
         shown = {name: _shortened(text) for name, text in texts.items()}
         return Sample(**shown, where=origin.where, scores=dict(zip(self.names, scores.tolist(), strict=True)))
+
+    def _require_expected(self, origin: Origin) -> None:
+        for field, scorer in self._scorers.items():
+            if origin.expected is None and scorer.compares:
+                raise InputError(
+                    f"{origin.where}: {field}: {scorer.type} compares with the row's own reply, and it has none. "
+                    "Give it one, or name its column in data.columns.completion"
+                )
 
     def _score(self, field: str, scorer: Scorer, origin: Origin, reply: Integers) -> float:
         text = self.reader.text(reply)

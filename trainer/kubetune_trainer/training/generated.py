@@ -33,7 +33,7 @@ class GeneratedEvaluation:
         for row in self._rows[: self._scored]:
             if not row.prompt_length:
                 raise InputError(f"{row.origin.where}: evaluation.metrics needs a prompt, and this row has none")
-            self._scorers.check(row.origin)
+        self._scorers.check(row.origin for row in self._rows[: self._scored])
         self._decoding = Decoding(reply_limit(self._spec, self._rows[: self._scored]), reader.stop_ids)
 
     def run(self, policy: Policy) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from kubetune_trainer.model.weights.balancing import refuse_idle_router_settings
 from kubetune_trainer.model.weights.tensors import read_tensors
 from kubetune_trainer.parallel.zero_config import zero_config
 from kubetune_trainer.runtime.bnb import require_bitsandbytes
-from kubetune_trainer.runtime.heartbeat import tick
 from kubetune_trainer.scoring.replies import ReplyReader
 from kubetune_trainer.scoring.scorers import Scorers, scorers_by_field
 from kubetune_trainer.tasks import TASKS
@@ -77,9 +76,7 @@ def check_rewards(base: ModelSource, train: Rows | Stream) -> None:
         return
     scorers = Scorers(base.manifest, rewards, ReplyReader(base.tokenizer, base.template))
     if isinstance(train, Rows) and any(reward.compares for reward in rewards.values()):
-        for index in range(len(train)):
-            scorers.check(train.read(index).origin)
-            tick()
+        scorers.check(train.read(index).origin for index in range(len(train)))
 
 
 def _has_a_row(source: PinnedSource) -> bool:

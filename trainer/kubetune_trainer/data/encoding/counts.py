@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kubetune_trainer.data.encoding.encoder import Encoder
 from kubetune_trainer.data.examples import Example, newly_unread
+from kubetune_trainer.data.formats.columns import DESIRABLE, UNDESIRABLE
 from kubetune_trainer.data.rows import Row
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ class Counts:
     one_token: int = 0
     """Rows that train a single token, as one with an empty completion does."""
     with_images: int = 0
+    desirable: int = 0
+    undesirable: int = 0
     unread: list[str] = field(default_factory=list)
     """The columns that nothing reads."""
 
@@ -38,6 +41,8 @@ class Counts:
         else:
             self.cut += row.cut
             self.one_token += row.supervised == 1
+            self.desirable += row.group == DESIRABLE
+            self.undesirable += row.group == UNDESIRABLE
 
     def log_losses(self, name: str, encoder: Encoder) -> None:
         """Say how many rows are not trained as they stand in the source, if any."""

@@ -122,6 +122,9 @@ def _load(sources: list[PinnedSource], encoder: Encoder, split: str) -> list[Tok
 def _log_counts(source: PinnedSource, table: TokenTable, counts: Counts, encoder: Encoder) -> None:
     log_unread(source, counts.unread)
     counts.log_losses(source.name, encoder)
+    if counts.desirable or counts.undesirable:
+        level = logging.INFO if counts.desirable and counts.undesirable else logging.WARNING
+        log.log(level, "%s: %d rows are desirable, and %d are not", source.name, counts.desirable, counts.undesirable)
     if encoder.preprocessor.vision:
         level = logging.INFO if counts.with_images else logging.WARNING
         log.log(level, "%s: %d of %d rows have images", source.name, counts.with_images, counts.read)
