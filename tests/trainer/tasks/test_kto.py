@@ -8,7 +8,7 @@ import pytest
 from kubetune_api.errors import InputError
 from kubetune_trainer.data.formats.columns import DESIRABLE, UNDESIRABLE
 from tests.support.chats import trained_texts
-from tests.support.jobs import GRADIENT_STEP, TRAINING_COPY, judged
+from tests.support.jobs import GRADIENT_STEP, TRAINING_COPY, judged, write_rows
 from tests.support.reference import assert_stepped_by_the_gradient, stock_model
 
 
@@ -71,7 +71,23 @@ def test_labels_of_only_one_kind_draw_a_warning(job, caplog):
     job(judged(3), task="kto").encoded()
     assert "WARNING" not in caplog.text
     job(judged(3)[1:], task="kto").encoded()
-    assert "2 rows are desirable, and 0 are not" in caplog.text
+    assert "every row is desirable" in caplog.text
+
+
+def test_uneven_labels_draw_a_warning_with_the_weight_that_evens_them(job, caplog):
+    rows = [row | {"label": number > 0} for number, row in enumerate(judged(13))]
+    job(rows, task="kto", training={"undesirableWeight": 12}).encoded()
+    assert "WARNING" not in caplog.text
+    job(rows, task="kto").encoded()
+    assert "training.undesirableWeight: 12 evens that" in caplog.text
+
+
+def test_each_kind_of_label_may_have_its_own_file(job, tmp_path, caplog):
+    bad, good = judged(2)
+    write_rows(tmp_path / "bad.jsonl", [bad])
+    rows, _ = job([good], task="kto", data={"train": [{"path": "train.jsonl"}, {"path": "bad.jsonl"}]}).encoded()
+    assert {row.group for row in rows} == {DESIRABLE, UNDESIRABLE}
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize(

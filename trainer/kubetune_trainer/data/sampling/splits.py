@@ -10,6 +10,7 @@ import numpy as np
 from kubetune_api.errors import InputError
 from kubetune_api.manifest import Manifest
 from kubetune_api.records import Inputs
+from kubetune_api.spec import Spec
 from kubetune_api.spec.data import SPLITS, Source
 from kubetune_trainer.data.encoding.cache import tokenised
 from kubetune_trainer.data.encoding.counts import Counts
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _TOKENS = ("input_ids", "labels")
 _STREAMED_SAMPLE = 1000
+_MOST_UNEVEN = 2
 
 
 @dataclass(frozen=True)
@@ -105,12 +107,17 @@ def load_held_out(manifest: Manifest, inputs: Inputs, encoder: Encoder, split: s
 
 def _load(sources: list[PinnedSource], encoder: Encoder, split: str) -> list[TokenTable]:
     tables, with_images, all_excluded = [], Counter[str | None](), True
+    desirable = undesirable = 0.0
     for source in sources:
         table, counts = tokenised(source, encoder, training=split == "train")
         _log_counts(source, table, counts, encoder)
         tables.append(table)
         with_images[source.columns.image] += counts.with_images
         all_excluded &= counts.excluded == counts.read
+        desirable += counts.desirable * source.source.ratio
+        undesirable += counts.undesirable * source.source.ratio
+    if split == "train" and (desirable or undesirable):
+        _warn_of_uneven_labels(sources[0].manifest.spec, desirable, undesirable)
     if split == "train" and (unused := [column for column, rows in with_images.items() if column and not rows]):
         raise InputError(f"data.train: no row has an image in the column {unused[0]!r} (columns.image)")
     if tables and not any(map(len, tables)):
@@ -123,13 +130,22 @@ def _log_counts(source: PinnedSource, table: TokenTable, counts: Counts, encoder
     log_unread(source, counts.unread)
     counts.log_losses(source.name, encoder)
     if counts.desirable or counts.undesirable:
-        level = logging.INFO if counts.desirable and counts.undesirable else logging.WARNING
-        log.log(level, "%s: %d rows are desirable, and %d are not", source.name, counts.desirable, counts.undesirable)
+        log.info("%s: %d desirable and %d undesirable rows", source.name, counts.desirable, counts.undesirable)
     if encoder.preprocessor.vision:
         level = logging.INFO if counts.with_images else logging.WARNING
         log.log(level, "%s: %d of %d rows have images", source.name, counts.with_images, counts.read)
     if encoder.makes_blocks and not len(table):
         log.warning("%s has too few tokens for one block, and is left out", source.name)
+
+
+def _warn_of_uneven_labels(spec: Spec, desirable: float, undesirable: float) -> None:
+    rows = {"desirable": desirable, "undesirable": undesirable}
+    weights = {"desirable": spec.training.desirable_weight, "undesirable": spec.training.undesirable_weight}
+    light, heavy = sorted(rows, key=lambda kind: rows[kind] * weights[kind])
+    if not rows[light]:
+        log.warning("data.train: every row is %s, so kto has no replies to tell them from. Add %s ones", heavy, light)
+    elif (even := rows[heavy] * weights[heavy] / rows[light]) > _MOST_UNEVEN * weights[light]:
+        log.warning("data.train: the %s rows outweigh the rest. training.%sWeight: %.3g evens that", heavy, light, even)
 
 
 def _joined(tables: list[TokenTable]) -> Rows | None:
