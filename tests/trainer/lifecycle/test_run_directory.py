@@ -86,7 +86,9 @@ def test_changed_data_is_refused_by_name_and_loses_nothing(job, tmp_path):
     this = job()
     run = interrupted(this)
     write_rows(tmp_path / "train.jsonl", sums(10, seed=1))
-    assert "train.jsonl changed, or went missing, since this run began" in this.start().expect(2).err
+    error = this.start().expect(2).err
+    assert "train.jsonl changed, or went missing, since this run began" in error
+    assert "write its last checkpoint with `kubetune export`" in error
     assert run.checkpoints == [2]
     write_rows(tmp_path / "train.jsonl", sums(10))
     this.run()
