@@ -265,3 +265,10 @@ def test_the_interval_of_right_and_wrong_replies_covers_the_truth(rows, won, los
     draws = np.random.default_rng(0).choice([1, -1, 0], (400, rows), p=[won, lost, 1 - won - lost])
     intervals = np.array([of_means((gains > 0) * 1.0, (gains < 0) * 1.0) for gains in draws])
     assert np.mean((intervals[:, 1] <= won - lost) & (won - lost <= intervals[:, 2])) >= 0.92
+
+
+def test_an_error_in_a_scorer_names_the_flag_that_gave_it(tiny, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", sums(2))
+    (tmp_path / "score.py").write_text("def short(reply):\n    return 0")
+    command = Command("evaluate", tiny(), "--data", "rows.jsonl", "--metric", "python=score.py:short", cwd=tmp_path)
+    assert "error: --metric python=score.py:short: " in command.expect(2).err

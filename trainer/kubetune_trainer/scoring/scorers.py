@@ -40,11 +40,11 @@ def scorers_by_field(spec: Spec, with_metrics: bool = True) -> dict[str, Scorer]
 
 class Scorers:
     def __init__(self, manifest: Manifest, scorers: dict[str, Scorer], reader: ReplyReader) -> None:
-        """`scorers` are keyed by the field that an error names."""
+        """`scorers` are keyed by the field or the flag that an error names."""
         self._scorers, self.reader = scorers, reader
         self.names = [scorer.metric for scorer in scorers.values()]
         self._functions = {
-            field: load_function(manifest, f"{field}.function", scorer.function)
+            field: load_function(manifest, field if field.startswith("--") else f"{field}.function", scorer.function)
             for field, scorer in scorers.items()
             if scorer.function
         }
