@@ -264,7 +264,7 @@ spec:
                   message: give either name or fromJob
                   fieldPath: .name
                 - rule: '!has(self.fromJob) || self.revision.matches(''^(main|[0-9a-f]{10}(-[0-9a-f]{10})?([.][0-9a-f]{10})?)$'')'
-                  message: with fromJob, revision is a run id of that job
+                  message: with fromJob, revision is a whole RUN_ID or RUN_ID.DIGEST of that job
                   fieldPath: .revision
                 - rule: self.specialTokens.all(role, role in ['bos_token', 'eos_token', 'pad_token', 'unk_token', 'sep_token',
                     'cls_token', 'mask_token'])

@@ -77,7 +77,7 @@ class ModelSpec(Section):
         ),
         Rule(
             "revision",
-            "with fromJob, revision is a run id of that job",
+            "with fromJob, revision is a whole RUN_ID or RUN_ID.DIGEST of that job",
             f"!has(self.fromJob) || self.revision.matches('{_UPSTREAM_REVISION}')",
             lambda m: not m.from_job or re.fullmatch(_UPSTREAM_REVISION, m.revision),
         ),

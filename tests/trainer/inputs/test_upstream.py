@@ -89,11 +89,23 @@ def test_other_weights_under_one_run_id_make_another_run_and_a_card_does_not(fol
         lambda job: pinning.pin(job, pinned),
         lambda job: pinning.require_same_model(job, pinned),
     ):
-        with pytest.raises(InputError, match=f"is {before.spec.model.revision}, but .* Job sft was exported again"):
+        with pytest.raises(InputError, match=f"is {before.spec.model.revision}, but .* If job sft was exported again"):
             start(before)
     shutil.rmtree(before.upstream / "model")
     with pytest.raises(InputError, match=f"the model of job sft is no longer in {before.upstream}/model"):
         pinning.require_same_model(before, pinned)
+
+
+def test_a_finished_job_names_the_upstream_export_that_it_has_lost(folder):
+    pin = f"model.revision={resolved(folder).spec.model.revision}"
+    run(folder, "dpo")
+    run(folder, "sft", "export.dtype=float16")
+    assert "If job sft was exported again" in run(folder, "dpo", pin, code=2).err
+
+
+def test_a_revision_that_names_no_run_is_refused(folder):
+    with pytest.raises(InputError, match=r"model\.revision: job sft has no run in .*0123456789"):
+        pinning.pin(resolved(folder, "model.revision=0123456789"))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def require_same_export(manifest: Manifest) -> None:
     if not accepts(manifest.spec, revision := revision_of(run_of(model.revision), model_digest(folder))):
         raise InputError(
             f"model.revision is {model.revision}, but the model in {manifest.upstream} is {revision}. "
-            f"Job {model.from_job} was exported again: run it with its earlier export settings to get that model back"
+            f"If job {model.from_job} was exported again, run it with its earlier export settings to get the old model"
         )
 
 
@@ -89,7 +89,7 @@ def _name_of(directory: RunDirectory) -> str:
 def _revision_of(directory: RunDirectory, job: str) -> str:
     result, what = directory.result(), f"{_FIELD}: the run of job {job} in {directory.root}"
     if directory.record() is None:
-        raise InputError(f"{_FIELD}: job {job} has no run in {directory.root}")
+        raise InputError(f"model.revision: job {job} has no run in {directory.root}")
     if result and result.reason == BelowRequirementError.reason:
         raise InputError(f"{what} missed its evaluation.require, so no job starts from it: {result.message}")
     if not (result and result.outcome == "Succeeded"):

@@ -5,7 +5,7 @@ from kubetune_api.manifest import Manifest
 from kubetune_api.records import Finished, Result, RunRecord
 from kubetune_api.runid import run_id, step_selection
 from kubetune_api.spec import Spec
-from kubetune_trainer.inputs import pinning, scorers
+from kubetune_trainer.inputs import pinning, scorers, upstream
 from kubetune_trainer.storage import exports, metadata
 from kubetune_trainer.storage.rundir import ADAPTER, EXPORTS, MODEL, RunDirectory, read_export_record
 
@@ -24,7 +24,9 @@ def finished_run(directory: RunDirectory, manifest: Manifest) -> RunRecord | Non
     has_exports = any(map(directory.has_export, EXPORTS))
     if not has_exports and metadata.find_corruption(directory, record.run_id, record.finished.step):
         return None  # Nothing is left of its end.
-    pinning.refuse(pinning.changes_in_what_is_left(directory, manifest, record))
+    if changes := pinning.changes_in_what_is_left(directory, manifest, record):
+        upstream.require_same_export(manifest)  # Starting again would not help there.
+        pinning.refuse(changes)
     return record
 
 
