@@ -189,10 +189,10 @@ def changes_in_what_is_left(directory: RunDirectory, manifest: Manifest, record:
     return model_changes(left, models) or changes(before, now) or _image_changes(directory, manifest)
 
 
-def refuse(found: str | None) -> None:
+def refuse(found: str | None, advice: str = "") -> None:
     """Raise the error for inputs that have changed, if any have."""
     if found:
-        raise InputError(f"{found}. Undo that, or {how_to_start_again()}")
+        raise InputError(f"{found}. Undo that, or {how_to_start_again()}{advice}")
 
 
 def _image_changes(directory: RunDirectory, manifest: Manifest) -> str | None:

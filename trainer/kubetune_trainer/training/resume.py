@@ -50,11 +50,11 @@ def pin_run(config: WorkerConfig, resumes: bool, device: torch.device) -> RunRec
             model_files=model_files,
         )
     pinning.refuse(pinning.model_changes(earlier, model_files))
-    if changes := pinning.changes(earlier.fingerprints, pinned.fingerprints):
-        raise InputError(
-            f"{changes}. Undo that, or {how_to_start_again()}. To keep what it has learned, first write its last "
-            "checkpoint with `kubetune export`, and name that as model.name"
-        )
+    pinning.refuse(
+        pinning.changes(earlier.fingerprints, pinned.fingerprints),
+        advice=". To keep what it has learned, first write its last checkpoint with `kubetune export`, "
+        "and name that as model.name",
+    )
     if (earlier.dtype, manifest.spec.runtime.strategy) == ("float16", "deepspeed"):
         raise InputError(
             "runtime.strategy: model.dtype came to float16 when this run began, which deepspeed cannot take. "
