@@ -68,9 +68,11 @@ def test_a_label_judges_the_last_turn_and_excludes_no_row(job):
 
 
 def test_labels_of_only_one_kind_draw_a_warning(job, caplog):
+    caplog.set_level("INFO")
     job(judged(3), task="kto").encoded()
     assert "WARNING" not in caplog.text
     job(judged(3)[1:], task="kto").encoded()
+    assert "2 desirable and 0 undesirable rows" in caplog.text
     assert "every row is desirable" in caplog.text
 
 
